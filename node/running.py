@@ -55,7 +55,7 @@ def _run(job: Job, record: Record, stop: Stop, source: Source) -> None:
     topology, id = job.topology, job.folder.id
     torch.set_num_threads(topology.training.threads or 1)
     task = build_task(topology, id, source)
-    record.samples, record.sizing = task.train.count, task.sizing
+    record.samples, record.classes, record.sizing = task.train.count, source.dealt_classes(id), task.sizing
     learner, tester = Learner(topology, id, task), Tester(topology, task)
     peer = Peer(topology, id, task.model, samples=task.train.count, wiring=job.wiring)
     journal = Journal(job.folder, record, stop, task.model, learner, peer)

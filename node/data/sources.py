@@ -41,15 +41,25 @@ class Source:
             _ = self._shards
 
     def load(self, id: str) -> NodeData:
-        topology = self._topology
-        is_everyone = topology.algorithm.strategy == CENTRALIZED
-        ids = list(topology.by_id) if is_everyone else [id]
-        classes = len(topology.data.labels or ()) or None
-        if topology.data.is_dealt:
-            train = self._pool.take(np.concatenate([self._shards[each] for each in ids]))
+        classes = len(self._topology.data.labels or ()) or None
+        if self._topology.data.is_dealt:
+            train = self._pool.take(self._shard(id))
             return NodeData(train, self._pool.test, classes or int(self._pool.labels.max()) + 1)
-        trains, tests = zip(*map(self._own, ids), strict=True)
+        trains, tests = zip(*map(self._own, self._owners(id)), strict=True)
         return NodeData(_joined(trains), _joined(tests), classes)
+
+    def dealt_classes(self, id: str) -> dict[int, int] | None:
+        """A count for each class that the node has. A node's own data is nobody else's business."""
+        if not self._topology.data.is_dealt:
+            return None
+        labels, counts = np.unique(self._pool.labels[self._shard(id)], return_counts=True)
+        return dict(zip(labels.tolist(), counts.tolist(), strict=True))
+
+    def _owners(self, id: str) -> list[str]:
+        return list(self._topology.by_id) if self._topology.algorithm.strategy == CENTRALIZED else [id]
+
+    def _shard(self, id: str) -> Indices:
+        return np.concatenate([self._shards[each] for each in self._owners(id)])
 
     @cached_property
     def _pool(self) -> Pool:

@@ -38,6 +38,8 @@ class Line(Scores, Place):
     weights: dict[str, float]
     missing: dict[str, str]
     missed_rounds: int
+    left_out: dict[str, int] = {}
+    """How many rounds the guard has left each neighbour out of."""
     seconds: dict[str, float]
 
 

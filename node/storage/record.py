@@ -48,6 +48,8 @@ class Record(BaseModel):
     missed_by: dict[str, int] = {}
     missing: dict[str, str] = {}
     samples: int | None = None
+    classes: dict[int, int] | None = None
+    """How many samples of each class it was dealt. None for a node's own data."""
     sizing: Sizing | None = None
 
     def has_reached(self, epochs: int) -> bool:
