@@ -13,6 +13,7 @@ from difffl.node.seeds import seed_everything
 from difffl.node.topology.code import forgetting_own_modules, load_code, named_code
 from difffl.node.topology.settings import Topology
 from difffl.node.topology.values import torchvision_name
+from difffl.node.tuning import release_free_memory
 
 
 def warm_up(topology: Topology) -> Source:
@@ -29,6 +30,7 @@ def warm_up(topology: Topology) -> Source:
     build_optimizer(topology, [parameter])
     source = Source(topology)
     source.preload()
+    release_free_memory()
     _allow_many_files()
     return source
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from difffl.node.topology.settings import Topology
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def cores() -> int:
@@ -43,3 +43,12 @@ def prepare_process(threads: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        if threads == 1:
+            # Then a test batch can use the memory that the sockets' thread has finished with.
+            libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def release_free_memory() -> None:
+    """For a process that has done its allocating, and only waits from now on."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

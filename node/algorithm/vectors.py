@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 _ALIGNMENT = 64
 """That of every tensor that torch allocates."""
+_HAS_OPENBLAS = "openblas" in np.show_config(mode="dicts")["Build Dependencies"]["blas"]["name"]
 
 
 def aligned(vector: Tensor) -> Tensor:
-    """MKL rounds differently for each alignment, and conda's numpy uses it too."""
-    return vector.clone() if vector.data_ptr() % _ALIGNMENT else vector
+    """OpenBLAS rounds alike at every alignment. MKL, which conda's numpy may use, does not."""
+    return vector.clone() if not _HAS_OPENBLAS and vector.data_ptr() % _ALIGNMENT else vector
 
 
 def dot(one: Tensor, other: Tensor) -> float:

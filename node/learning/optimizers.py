@@ -40,8 +40,8 @@ class PlainSGD:
         closure()
         with torch.no_grad():
             for parameter in self._parameters:
-                if parameter.grad is not None:
-                    parameter.add_(parameter.grad, alpha=-self.param_groups[0]["lr"])
+                if (gradient := parameter.grad) is not None:
+                    parameter.add_(gradient, alpha=-self.param_groups[0]["lr"])
 
     def state_dict(self) -> dict[str, Any]:
         return {}

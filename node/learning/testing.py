@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from difffl.node.learning.kernels import fast_dense_layers
 from difffl.node.learning.objective import Metric, hits, metrics
 from difffl.node.learning.task import Task, testing_mode
 from difffl.node.seeds import seed_everything
@@ -33,7 +34,8 @@ class Tester:
         # Not inference_mode: a tensor that a module caches in it could never be trained through.
         with torch.no_grad(), testing_mode(task.model):
             for count, batch in task.test.once(self._batch_size):
-                output, target = task.predict(batch)
+                with fast_dense_layers(task.device):
+                    output, target = task.predict(batch)
                 for at, metric in enumerate(measured):
                     sums[at] += float(metric.measure(output, target)) * count
                 if loss != "mse":
