@@ -17,6 +17,10 @@ class Mistake(Failure):
     exit_status = 2
 
 
+class Diverged(Failure):
+    """The model is no longer finite."""
+
+
 class Stranded(Failure):
     """No neighbour is left to train with."""
 

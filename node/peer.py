@@ -15,7 +15,7 @@ from difffl.node.algorithm.strategies import strategy
 from difffl.node.algorithm.vectors import weighted_sum
 from difffl.node.algorithm.weights import Contribution, RuleState, by_samples
 from difffl.node.attendance import Attendance
-from difffl.node.errors import Failure, Mistake, listing
+from difffl.node.errors import Diverged, Mistake, listing
 from difffl.node.learning.models import is_sized_from_data
 from difffl.node.learning.shared_state import SharedState
 from difffl.node.link.exchange import Exchange, Outcome, Plan
@@ -189,7 +189,7 @@ class Peer:
         torch.sub(psi[: self._delta_count], self._w, out=delta)
         if not is_sound(numbers.numpy()):
             hint = f"try a smaller step size than {step_size:g} (training.step_size)"
-            raise Failure(f"training diverged in round {self.round}: the model is no longer finite; {hint}")
+            raise Diverged(f"training diverged in round {self.round}: the model is no longer finite; {hint}")
         return Snapshot(self.round, self._samples, step_size, numbers.numpy())
 
     def _contributions(self, snapshots: dict[str, Snapshot]) -> list[Contribution]:

@@ -8,7 +8,7 @@ import torch
 
 from difffl.node.agent import train
 from difffl.node.data.sources import Source
-from difffl.node.errors import Failure, Mistake, Stranded, explanation
+from difffl.node.errors import Diverged, Failure, Mistake, Stranded, explanation
 from difffl.node.files import writing
 from difffl.node.journal import Journal
 from difffl.node.learning.learner import Learner
@@ -43,6 +43,7 @@ def run_node(job: Job, stop: Stop, source: Source | None = None) -> tuple[Ending
             ending = Ending.INTERRUPTED if stop.is_requested and not isinstance(error, Failure) else _ending(error)
             if ending is not Ending.INTERRUPTED:
                 record.status, record.error = "failed", explanation(error)
+                record.has_diverged = isinstance(error, Diverged)
         with stop.deferred():
             try:
                 job.folder.write_record(record)

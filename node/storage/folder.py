@@ -82,6 +82,7 @@ class NodeFolder:
             if not record.has_reached(epochs):
                 record.status, record.is_released = "interrupted", False
             record.epochs, record.error, record.code_folder = epochs, None, str(topology.folder)
+            record.has_diverged = False
             record.restarts += pid.exists()
             self.write_record(record)
             write_topology(self.path, topology)

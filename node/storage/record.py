@@ -39,6 +39,7 @@ class Record(BaseModel):
     status: Status = "interrupted"
     """A running node is `interrupted`, which is what it will be if the power fails."""
     error: str | None = None
+    has_diverged: bool = False
     is_released: bool = False
     """Whether its neighbours no longer need its last snapshot."""
     rounds: int = 0

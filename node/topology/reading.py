@@ -53,11 +53,16 @@ def parse_topology(
     except WrongKey as error:
         mistakes = [(error.key, str(error))]
     except ValidationError as error:
-        # A list whose entries are all wrong is also reported as empty, which would mislead.
-        details = [each for each in error.errors() if each["type"] != "too_short" or not each["input"]]
-        mistakes = [_explain(each) for each in details[:_MISTAKES_SHOWN]]
+        mistakes = mistakes_in(error)
     origins = {key: origin if _is_overridden(key, overrides) else f"{file}:" for key, _ in mistakes}
     raise Mistake("\n".join(f"{origins[key]} {printable(key)}: {problem}" for key, problem in mistakes))
+
+
+def mistakes_in(error: ValidationError) -> list[tuple[str, str]]:
+    """Each wrong key, with its problem in plain words."""
+    # A list whose entries are all wrong is also reported as empty, which would mislead.
+    details = [each for each in error.errors() if each["type"] != "too_short" or not each["input"]]
+    return [_explain(each) for each in details[:_MISTAKES_SHOWN]]
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -107,7 +112,7 @@ def _explain(details: ErrorDetails) -> tuple[str, str]:
         case "missing":
             return key, "missing"
         case "too_short":
-            return key, "the list is empty"
+            return key, f"the {'object' if isinstance(details['input'], dict) else 'list'} is empty"
         case "too_long":
             return key, f"{context['actual_length']:,} entries are more than the limit of {context['max_length']:,}"
     message = details["msg"]

@@ -1,0 +1,1 @@
+"""`difffl experiment`: variants of a topology over seeds, as real launches."""

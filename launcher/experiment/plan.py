@@ -1,0 +1,137 @@
+"""An experiment file, checked, as the launches that it asks for."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
+
+from difffl.node.errors import Mistake, printable, suggestion
+from difffl.node.files import read_json
+from difffl.node.topology.identity import run_identity
+from difffl.node.topology.reading import mistakes_in, parse_topology
+from difffl.node.topology.settings import FORMAT, Format, Topology
+from difffl.node.topology.values import Section, Whole, WrongKey, node_id, shown
+from difffl.node.tuning import with_threads
+
+MAX_VARIANTS = 200
+MAX_SEEDS = 1000
+_SECTIONS = ("algorithm", "training", "data", "link")
+
+Settings = dict[str, Any]
+
+
+def _seeds(given: object) -> object:
+    """A count stands for the seeds 0, 1, 2, ..."""
+    if isinstance(given, list):
+        return given
+    if type(given) is not int or not 0 < given <= MAX_SEEDS:
+        raise ValueError(f"expected a list of seeds, or their count from 1 to {MAX_SEEDS:,}, not {shown(given)}")
+    return list(range(given))
+
+
+class ExperimentFile(Section):
+    format: Format = FORMAT
+    base: Any
+    settings: Settings = Field(default_factory=dict)
+    variants: Annotated[dict[str, Settings], Field(min_length=1, max_length=MAX_VARIANTS)]
+    seeds: Annotated[tuple[Whole, ...], Field(min_length=1, max_length=MAX_SEEDS), BeforeValidator(_seeds)] = (0,)
+    target: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, given: Any) -> Any:
+        """Each names a folder."""
+        seen: dict[str, str] = {}
+        for name in variants if isinstance(variants := given.get("variants"), dict) else ():
+            try:
+                first = seen.setdefault(node_id(name).casefold(), name)
+            except ValueError as error:
+                raise WrongKey("variants", str(error).replace("the id", "the name", 1)) from None
+            if first != name:
+                raise WrongKey("variants", f"{shown(first)} and {shown(name)} would share a folder")
+        return given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not isinstance(self.base, str | dict):
+            raise WrongKey("base", f"expected a topology file's path, or a topology, not {shown(self.base)}")
+        if len(set(self.seeds)) < len(self.seeds):
+            raise WrongKey("seeds", f"{max(self.seeds, key=self.seeds.count)} is given twice")
+        is_number = type(self.target) in (int, float) and abs(self.target) < 1e300
+        if not (self.target is None or is_number or (isinstance(self.target, str) and self.target in self.variants)):
+            hint = suggestion(str(self.target), self.variants)
+            raise WrongKey("target", f"{shown(self.target)} is neither a number, such as 0.9, nor a variant{hint}")
+        return self
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One variant with one seed."""
+
+    variant: str
+    topology: Topology
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Experiment:
+    file: Path
+    folder: Path
+    variants: dict[str, Topology]
+    seeds: tuple[int, ...]
+    target: float | str | None
+    """A score, or the variant whose final score it is."""
+
+    def trials(self) -> Iterator[Trial]:
+        """Seed by seed, so that an experiment that is stopped early has compared like with like."""
+        for seed in self.seeds:
+            for name, topology in self.variants.items():
+                folder = self.folder / "variants" / name / f"seed-{seed}"
+                yield Trial(name, topology.model_copy(update={"seed": seed}), folder)
+
+
+def read_experiment(file: Path, folder: Path, overrides: Mapping[str, Any]) -> Experiment:
+    """`overrides` hold for every variant. Every variant is checked before any is run."""
+    spec = _checked(read_json(file), file)
+    base_file = file.parent / spec.base.replace("\\", "/") if isinstance(spec.base, str) else file
+    base = read_json(base_file) if isinstance(spec.base, str) else spec.base
+    common, variants = _dotted(spec.settings), {}
+    layers = {"--set": overrides, f"{file}: settings:": common}
+    for origin, settings in layers.items():
+        _refuse_seed(origin, settings)
+    for name, settings in spec.variants.items():
+        own, origin = _dotted(settings), f"{file}: variant {shown(name)}:"
+        _refuse_seed(origin, own)
+        topology = parse_topology(base, base_file, common | own | dict(overrides), origin)
+        run_identity(topology)  # Finds the code files.
+        variants[node_id(name)] = with_threads(topology, nodes_here=len(topology.running))
+    target = node_id(spec.target) if isinstance(spec.target, str) else spec.target
+    is_classifying = all(each.training.loss == "cross_entropy" for each in variants.values())
+    if is_classifying and isinstance(target, int | float) and not 0 <= target <= 1:
+        raise Mistake(f"{file}: target: an accuracy runs from 0 to 1; write 90% as 0.9")
+    return Experiment(file, folder, variants, spec.seeds, target)
+
+
+def _checked(document: Any, file: Path) -> ExperimentFile:
+    if not isinstance(document, dict) or "nodes" in document:
+        raise Mistake(f'{file}: expected an experiment, such as {{"base": "net.json", "variants": {{"a": {{}}}}}}')
+    try:
+        return ExperimentFile.model_validate(document)
+    except ValidationError as error:
+        raise Mistake("\n".join(f"{file}: {printable(key)}: {text}" for key, text in mistakes_in(error))) from None
+
+
+def _dotted(settings: Settings) -> Settings:
+    """A section changes only the keys that it names, so that the base's others stay."""
+    flat = {}
+    for key, value in settings.items():
+        is_section = key in _SECTIONS and isinstance(value, dict)
+        flat |= {f"{key}.{inner}": each for inner, each in value.items()} if is_section else {key: value}
+    return flat
+
+
+def _refuse_seed(origin: str, settings: Mapping[str, Any]) -> None:
+    if "seed" in settings:
+        raise Mistake(f"{origin} seed: all variants share the experiment's `seeds`")

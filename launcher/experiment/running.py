@@ -1,0 +1,84 @@
+"""Launches what an experiment still lacks, one run after another."""
+
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from statistics import fmean
+
+from difffl.launcher.display import plain_console
+from difffl.launcher.experiment.plan import Experiment, Trial
+from difffl.launcher.launching import Crew, Run, is_over, launch_run
+from difffl.launcher.supervision import Supervisor
+from difffl.node.errors import Mistake
+from difffl.node.files import writing
+from difffl.node.stopping import Stop
+from difffl.node.storage.folder import NodeFolder, locked, refuse_other_files
+from difffl.node.topology.identity import run_identity
+from difffl.node.tuning import long_lived
+
+
+def pending_trials(experiment: Experiment) -> list[Trial]:
+    """Refuses a folder that holds anything else."""
+    if not (experiment.folder / "variants").is_dir():
+        refuse_other_files(experiment.folder)
+    return [
+        trial
+        for trial in experiment.trials()
+        if not is_over(Run(trial.topology, run_identity(trial.topology), trial.folder)) and not has_diverged(trial)
+    ]
+
+
+def has_diverged(trial: Trial) -> bool:
+    """Then it would diverge again."""
+    records = (NodeFolder(trial.folder, id).read_record() for id in trial.topology.running)
+    return any(record and record.has_diverged for record in records)
+
+
+def run_trials(experiment: Experiment, pending: Sequence[Trial], stop: Stop) -> None:
+    """A run that fails does not stop the others. A mistake does, since it would spoil every seed."""
+    console, total = plain_console(stderr=True), len(experiment.seeds) * len(experiment.variants)
+    console.print(f"{experiment.file}: {total - len(pending)} of {total} runs are done", soft_wrap=True)
+    seconds: dict[str, list[float]] = {}
+    with locked(experiment.folder):
+        for at, trial in enumerate(pending, 1):
+            name, started = f"{trial.variant}, seed {trial.topology.seed}", time.monotonic()
+            try:
+                news = _launch(trial, stop, is_quiet=not console.is_interactive)
+            except Mistake as mistake:
+                raise Mistake(f"{name}: {mistake}") from None
+            if stop.is_requested:
+                return
+            seconds.setdefault(trial.variant, []).append(time.monotonic() - started)
+            left = f", about {_time_for(pending[at:], seconds)} left" if pending[at:] else ""
+            place = f"[{total - len(pending) + at}/{total}]"
+            console.print(f"{place} {name}: {news}  ({seconds[trial.variant][-1]:.0f} s{left})", soft_wrap=True)
+
+
+def _launch(trial: Trial, stop: Stop, is_quiet: bool) -> str:
+    with long_lived():
+        from difffl.launcher.local import LocalCrew
+
+    def make_crew() -> Crew:
+        return LocalCrew(trial.topology, Supervisor())
+
+    result, failure = launch_run(trial.topology, trial.folder, make_crew, stop, is_quiet)
+    if isinstance(failure, Mistake):
+        raise failure
+    if result.is_complete or has_diverged(trial):
+        _drop_checkpoints(trial)
+    if result.is_complete:
+        return result.headline()
+    return "diverged" if has_diverged(trial) else f"{result.status}: {failure or 'a node was lost'}"
+
+
+def _drop_checkpoints(trial: Trial) -> None:
+    """They are four fifths of a run folder. Given more epochs, the run starts afresh and ends with the same bytes."""
+    with writing(trial.folder):
+        for file in trial.folder.glob("nodes/*/checkpoint*.safetensors"):
+            file.unlink()
+
+
+def _time_for(trials: Sequence[Trial], seconds: dict[str, list[float]]) -> timedelta:
+    means = {variant: fmean(each) for variant, each in seconds.items()}
+    usual = fmean(means.values())
+    return timedelta(seconds=round(sum(means.get(trial.variant, usual) for trial in trials)))
