@@ -1,0 +1,4 @@
+"""report.html, with its figures and numbers. docs/reports.md describes it.
+
+`page`, `publishing`, `figures`, `curves` and `sheets` know nothing of runs. `contents` says what a run's page holds.
+"""

@@ -1,0 +1,95 @@
+"""What the folders of a run say. Nothing is read but JSON and text."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from difffl.node.storage.metrics import Line, Scores
+from difffl.node.storage.record import BEST_TO_WORST, Record, Status
+from difffl.node.topology.settings import Topology
+
+
+@dataclass
+class NodeHistory:
+    id: str
+    record: Record | None = None
+    lines: list[Line] = field(default_factory=list)
+    log: list[str] = field(default_factory=list)
+    """Its last lines."""
+    damage: list[str] = field(default_factory=list)
+    """What could not be read."""
+
+    @property
+    def last(self) -> Line | None:
+        return self.lines[-1] if self.lines else None
+
+    # A node that was killed has written its metrics since it last wrote its record.
+
+    @property
+    def rounds(self) -> int:
+        return max(self.record.rounds if self.record else 0, self.last.round if self.last else 0)
+
+    @property
+    def bytes_sent(self) -> int:
+        return max((each.bytes_sent for each in (self.record, self.last) if each), default=0)
+
+    @property
+    def missed_rounds(self) -> int:
+        return max((each.missed_rounds for each in (self.record, self.last) if each), default=0)
+
+
+@dataclass
+class RunHistory:
+    name: str
+    topology: Topology
+    nodes: dict[str, NodeHistory]
+    """Every node of the topology, in its order, whether or not it has a folder."""
+
+    @cached_property
+    def epochs(self) -> int:
+        """How many it is to have."""
+        return max(self.topology.training.epochs, *(n.record.epochs if n.record else 0 for n in self.nodes.values()))
+
+    @cached_property
+    def by_epoch(self) -> dict[int, list[Line]]:
+        lines: dict[int, list[Line]] = {}
+        for node in self.nodes.values():
+            for line in node.lines:
+                lines.setdefault(line.epoch, []).append(line)
+        return dict(sorted(lines.items()))
+
+    @cached_property
+    def scores(self) -> list[str]:
+        """The names of the scores that there are, the one to show first."""
+        ends = [line for node in self.nodes.values() for line in (*node.lines[:1], *node.lines[-1:])]
+        names = dict.fromkeys(name for line in ends for name in line.named())
+        return sorted(names, key=lambda name: (name != "accuracy", name == "loss"))
+
+    @property
+    def score(self) -> str:
+        return self.scores[0] if self.scores else "accuracy"
+
+    @property
+    def exchanges(self) -> bool:
+        return any(map(self.topology.neighbours, self.nodes))
+
+    @property
+    def status(self) -> str:
+        """The worst among the nodes whose folders are here."""
+        known = [status for status in map(self.status_of, self.nodes.values()) if status != "unknown"]
+        return max(known, key=BEST_TO_WORST.index, default="not started")
+
+    def status_of(self, node: NodeHistory) -> Status | Literal["unknown"]:
+        if not node.record:
+            return "unknown"
+        return node.record.status if node.record.epochs >= self.epochs else "interrupted"
+
+
+def score_of(scores: Scores | None, name: str) -> float | None:
+    value = scores.named().get(name) if scores else None
+    return value if value is not None and math.isfinite(value) else None
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
