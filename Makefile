@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+FLOWER := .venv/flower
 
 .PHONY: run test test-slow lint benchmark
 
@@ -19,10 +20,15 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(READY)
-	$(BIN)/python benchmarks/main_job.py
+benchmark: $(READY) $(FLOWER)/ready
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@
+
+# Flower pins many packages, so it has a folder of its own, and borrows only torch from .venv.
+$(FLOWER)/ready: | $(READY)
+	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target $(FLOWER) flwr==1.42.0
 	touch $@

@@ -1,0 +1,1 @@
+"""One file for each target. Its `measure` yields rows of the table."""
