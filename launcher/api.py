@@ -11,6 +11,7 @@ import cloudpickle
 from difffl.launcher.delegate import DelegatedCrew
 from difffl.launcher.fingerprint import fingerprint
 from difffl.launcher.launching import launch_run
+from difffl.launcher.report.background import reporting
 from difffl.launcher.results import Result
 from difffl.node.errors import Failure, Mistake
 from difffl.node.files import read_json
@@ -35,12 +36,13 @@ def launch(
     settings: Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    report: bool = True,
 ) -> Result:
     """Trains a network on this machine, with one process a node, as `difffl-launch` does.
 
     `topology` is a file, its contents, or a networkx graph. `model` and `data` replace its `model` and
     `data.source`. `settings` replaces others by dotted key, as in `{"training.epochs": 3}`; wherever a setting names
-    code, the function or class itself will do.
+    code, the function or class itself will do. `report=False` leaves no report.html in the run folder.
 
     Raises `Mistake` for a wrong setting or wrong data, and `Failure` if a node does not reach the last round.
     """
@@ -53,8 +55,9 @@ def launch(
             document = _without_dealing(document)
         parsed = parse_topology(document, file, overrides, origin="settings")
         parsed = with_threads(parsed, nodes_here=len(parsed.running))
-        with Stop().listening_for_ctrl_c() as stop:
-            result, failure = launch_run(parsed, Path(out) if out else None, DelegatedCrew, stop, not progress)
+        with Stop().listening_for_ctrl_c() as stop, reporting(report, is_quiet=not progress) as reporter:
+            folder = Path(out) if out else None
+            result, failure = launch_run(parsed, folder, DelegatedCrew, stop, not progress, report=reporter)
     if stop.is_requested:
         raise KeyboardInterrupt(f"the same call with out={str(result.folder)!r} continues the run")
     if failure:

@@ -1,6 +1,7 @@
 """A launch, wherever its nodes run: claim the folder, start a crew, follow it, gather the result."""
 
 import itertools
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -16,7 +17,7 @@ from difffl.launcher.following import Follower
 from difffl.launcher.results import Result, gather
 from difffl.node.errors import Failure, Mistake, listing
 from difffl.node.files import writing
-from difffl.node.stopping import Stop
+from difffl.node.stopping import Interrupted, Stop
 from difffl.node.storage.folder import NODES, NodeFolder, check_run_folder, locked, write_topology
 from difffl.node.topology.identity import Identity, run_identity
 from difffl.node.topology.settings import Topology
@@ -66,8 +67,12 @@ def launch_run(
     stop: Stop,
     is_quiet: bool = False,
     start_seconds: float = 0,
+    report: Callable[[Path], None] | None = None,
 ) -> tuple[Result, Failure | None]:
-    """Continues the run in `out`, or only gathers it if it is over. The crew is made before anything is written."""
+    """Continues the run in `out`, or only gathers it if it is over. The crew is made before anything is written.
+
+    `report` is given the run folder at the end, however the nodes fared.
+    """
     identity, epochs = run_identity(topology), topology.training.epochs
     crew = None if out and is_over(Run(topology, identity, out)) else make_crew()
     run = Run(topology, identity, out or _new_folder(topology.file.stem))
@@ -87,6 +92,8 @@ def launch_run(
             except Failure:
                 if not (crew and crew.failure):  # Otherwise a node met the full disk first.
                     raise
+            if report and not isinstance(sys.exception(), Interrupted):  # A second Ctrl-C does not wait.
+                report(run.folder)
     return result, crew.failure if crew else None
 
 

@@ -7,6 +7,8 @@ from support import Site, is_gone, wait_for
 
 # Several processes share the cores, and idle threads spin.
 os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
+# test_report.py turns it on again.
+os.environ.update(DIFFFL_NO_REPORT="1")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

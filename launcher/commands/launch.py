@@ -31,8 +31,15 @@ if TYPE_CHECKING:
     help="How often to restart a node that a signal killed.",
 )
 @click.option("--ray", "cluster", metavar="ADDRESS", help="Run the nodes on this Ray cluster: HOST:PORT, or auto.")
+@click.option("--no-report", is_flag=True, help="Leave no report.html. Setting DIFFFL_NO_REPORT=1 does the same.")
 def launch(
-    file: Path, out: Path | None, assignments: tuple[str, ...], seed: int | None, restarts: int, cluster: str | None
+    file: Path,
+    out: Path | None,
+    assignments: tuple[str, ...],
+    seed: int | None,
+    restarts: int,
+    cluster: str | None,
+    no_report: bool,
 ) -> None:
     """Train the network in the topology FILE, with one process a node. The same --out continues a run."""
     from difffl.node.tuning import long_lived, prepare_process, with_threads
@@ -47,6 +54,7 @@ def launch(
         stop.listen()  # Ray has put in a handler of its own.
 
     from difffl.launcher.launching import SLOW_START_SECONDS, conclude, launch_run
+    from difffl.launcher.report.background import reporting
     from difffl.launcher.supervision import Supervisor
 
     def make_crew() -> "Crew":
@@ -59,7 +67,9 @@ def launch(
 
             return LocalCrew(topology, Supervisor(restarts))
 
-    result, failure = launch_run(topology, out, make_crew, stop, start_seconds=SLOW_START_SECONDS if cluster else 0)
+    with reporting(not no_report) as report:
+        start_seconds = SLOW_START_SECONDS if cluster else 0
+        result, failure = launch_run(topology, out, make_crew, stop, start_seconds=start_seconds, report=report)
     conclude(result, failure, stop, f"the same command with --out {shlex.quote(str(result.folder))}")
     if cluster is None:
         # Everything is written and every node has ended. Taking torch apart would cost another half second.

@@ -12,6 +12,7 @@ from difffl.launcher.compose.member import run_member
 from difffl.launcher.compose.places import OVER, default_run
 from difffl.launcher.compose.preparing import claim_runs_folder, give_back, prepare
 from difffl.launcher.launching import SLOW_START_SECONDS, conclude, launch_run
+from difffl.launcher.report.background import reporting
 from difffl.launcher.supervision import Supervisor
 from difffl.node.command_line import PATH, Command, file_argument, set_option, topology_of
 from difffl.node.errors import Failure
@@ -43,14 +44,20 @@ def setup(file: Path, out: Path, assignments: tuple[str, ...], uid: int) -> None
 @out_option
 @set_option
 def report(file: Path, out: Path, assignments: tuple[str, ...]) -> None:
-    """Follow the nodes, and gather their result."""
+    """Follow the nodes, gather their result and draw the report."""
     stop = Stop().listen()
     Path(OVER).unlink(missing_ok=True)
     try:
         topology = _read(file, assignments)
-        result, failure = launch_run(
-            topology, out, lambda: ContainerCrew(Supervisor()), stop, start_seconds=SLOW_START_SECONDS
-        )
+        with reporting() as reporter:
+            result, failure = launch_run(
+                topology,
+                out,
+                lambda: ContainerCrew(Supervisor()),
+                stop,
+                start_seconds=SLOW_START_SECONDS,
+                report=reporter,
+            )
     finally:
         Path(OVER).touch()
         give_back(file, out)

@@ -67,7 +67,7 @@ def _facts(run: RunHistory, score: str) -> dict[str, str]:
         "after epoch": f"{last.epoch if last else max(run.by_epoch, default=0):,} of {run.epochs:,}",
         "over nodes": f"{count:,}" if count == total else f"{count:,} of {total:,}",
         "sent in all": size(sum(node.bytes_sent for node in run.nodes.values())),
-        "faults": faults_in_brief(run),
+        "with faults": faults_in_brief(run),
     }
 
 
@@ -75,8 +75,7 @@ def _method(run: RunHistory) -> str:
     topology = run.topology
     method = topology.algorithm.strategy.capitalize()
     if run.exchanges:
-        links = counted(sum(map(len, topology.adjacency.values())) // 2, "link")
-        method += f" with {Path(topology.algorithm.weights).name} weights over {links}"
+        method += f" with {Path(topology.algorithm.weights).name} weights over {counted(run.links, 'link')}"
     else:
         method += " training, with no exchange"
     split = f", split {topology.data.split}" if topology.data.is_dealt else ""

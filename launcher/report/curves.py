@@ -8,10 +8,12 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from difffl.launcher.report.figures import COLOURS, Wording, add_legend, legible, new_figure, plain
+from difffl.launcher.report.figures import COLOURS, Wording, add_legend, legible, new_figure, plain, word_ticks
 
 _DASHES = ("-", "--", ":", "-.")
-_MOST_MARKERS = 40
+_MARKERS = "so^Dv<>p"
+"""Hollow and unlike, so that a curve still shows under one that follows it exactly."""
+_MOST_MARKERS = 30
 _LETTERS_IN_A_ROW = 96
 
 
@@ -50,8 +52,12 @@ def draw_curves(curves: Sequence[Curve], x: Scale, y: Scale) -> Figure:
     entries: list[tuple[Artist, str]] = []
     for at, curve in drawn:
         colour, dashes = COLOURS[at % len(COLOURS)], _DASHES[at // len(COLOURS) % len(_DASHES)]
-        marker = "o" if len(curve.x) <= _MOST_MARKERS else ""
-        [line] = axes.plot(curve.x, curve.y, color=colour, linestyle=dashes, marker=marker, markersize=3.5)
+        [line] = axes.plot(curve.x, curve.y, color=colour, linestyle=dashes)
+        if len(drawn) > 1:
+            every = math.ceil(len(curve.x) / _MOST_MARKERS)
+            line.set(marker=_MARKERS[at % len(_MARKERS)], markersize=4.5, fillstyle="none", markevery=every)
+        elif len(curve.x) <= _MOST_MARKERS:
+            line.set(marker="o", markersize=3.5)
         entries.append((line, labels[at]))
         for depth, band in enumerate(curve.bands):
             alpha = (0.16 if len(drawn) <= 3 else 0.1) + 0.14 * depth
@@ -62,15 +68,15 @@ def draw_curves(curves: Sequence[Curve], x: Scale, y: Scale) -> Figure:
     if x.may_be_logarithmic and 0 < 100 * span.x0 < span.x1:
         axes.set_xscale("log")
     else:
-        axes.set_xlim(0, 1.03 * span.x1 if span.x1 > 0 else 1)
+        axes.set_xlim(0, (1.03 if span.x0 < span.x1 else 2) * span.x1 if span.x1 > 0 else 1)
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
     if y.may_be_logarithmic and 0 < 100 * span.y0 < span.y1:
         axes.set_yscale("log")
     else:
-        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
     for axis, scale in ((axes.xaxis, x), (axes.yaxis, y)):
         axis.set_label_text(scale.label + (" (log scale)" if axis.get_scale() == "log" else ""))
-        axis.set_major_formatter(lambda value, _, wording=scale.wording: wording(value))
+        word_ticks(axis, scale.wording)
         axis.set_minor_locator(NullLocator())
     axes.grid(axis="y")
     if entries:

@@ -39,7 +39,7 @@ def faults_of(run: RunHistory) -> list[Fault]:
 
 def faults_in_brief(run: RunHistory) -> str:
     nodes = {fault.node for fault in faults_of(run)}
-    return f"at {counted(len(nodes), 'node')}" if nodes else "none"
+    return counted(len(nodes), "node") if nodes else "none"
 
 
 def faults_section(run: RunHistory, prefix: str) -> Section:

@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
@@ -71,10 +72,14 @@ def add_colour_bar(figure: Figure, axes: Axes, colours: ScalarMappable, label: s
     place = figure.add_axes((box.x1 + 0.12 / WIDTH, box.y0 + (box.height - height) / 2, 0.13 / WIDTH, height))
     bar = figure.colorbar(colours, cax=place, label=label)
     place.locator_params(nbins=4)
-    place.yaxis.set_major_formatter(lambda value, _: wording(value))
+    word_ticks(place.yaxis, wording)
     if bar.solids:
         bar.solids.set_rasterized(False)  # Or the PDF would be drawn as pixels too.
         bar.solids.set_edgecolor("face")
+
+
+def word_ticks(axis: Axis, wording: Wording) -> None:
+    axis.set_major_formatter(lambda value, _: wording(value))
 
 
 def legible(text: str, stand_in: str, most: int = 16) -> str:

@@ -1,5 +1,6 @@
 """The graph, with each node's last score and each link's last weights."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -28,7 +29,9 @@ _PLATE = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
 def graph_section(run: RunHistory, prefix: str) -> Section:
     if run.topology.algorithm.strategy == CENTRALIZED:
         return Section("The graph", [])
-    caption = f"Colour is a node's {run.score} at its last test; a white node has none."
+    caption = f"Colour is a node's {run.score} at its last test."
+    if any(score_of(node.last, run.score) is None for node in run.nodes.values()):
+        caption += " A white node has none."
     if len(run.nodes) > _MOST_LABELLED and run.scores:
         caption += " The nodes furthest from the median are named."
     if any(node.last and node.last.weights for node in run.nodes.values()) and run.exchanges:
@@ -43,7 +46,9 @@ def _draw(run: RunHistory) -> Figure:
     count, place = len(run.nodes), {id: at for at, id in enumerate(run.nodes)}
     is_labelled = count <= _MOST_LABELLED
     neighbours = [[place[other] for other in run.topology.adjacency[id]] for id in run.nodes]
-    width, room = WIDTH - 1.3, 2.2 if count <= 6 else 4.2 if is_labelled else 6.4
+    labels = node_labels(run)
+    is_inside = max(map(len, labels)) <= 4
+    width, room = WIDTH - 1.3, 2.2 if count <= 6 else 4.2 if count <= 24 and is_inside else 6.4
     points = positions(neighbours, width - 1.2, room, gap=0.78 if is_labelled else 0.17 if count <= 250 else 0)
     height = max(float(np.ptp(points.imag)) + 1.0, 2.0)
     figure, axes = new_figure(height, left=0.1, right=1.2, bottom=0.05)
@@ -62,18 +67,16 @@ def _draw(run: RunHistory) -> Figure:
         colours[known] = shades.to_rgba(scores[known])
         add_colour_bar(figure, axes, shades, scale.label, scale.wording)
     diameter = 34 if is_labelled else max(3.0, 135 / count**0.5)
-    has_failed = np.array([run.status_of(node) == "failed" for node in run.nodes.values()])
-    rims = [ALARM if failed else "white" if has else GREY for failed, has in zip(has_failed, known, strict=True)]
-    rim_widths = np.where(has_failed, 2.5, 0.8 if count <= 250 else 0.2)
+    has_failed = [run.status_of(node) == "failed" for node in run.nodes.values()]
+    rims = [ALARM if failed else GREY for failed in has_failed]
+    rim_widths = [2.5 if failed else 0.6 if count <= 250 else 0.2 for failed in has_failed]
     axes.scatter(points.real, points.imag, diameter**2, colours, edgecolors=rims, linewidths=rim_widths, zorder=3)
-    if has_failed.any():
+    if any(has_failed):
         legend.append((Line2D([], [], linestyle="", marker="o", color=ALARM, fillstyle="none", mew=2), "failed"))
     if legend:
         add_legend(axes, legend)
 
-    labels = node_labels(run)
     if is_labelled:
-        is_inside = max(map(len, labels)) <= 4
         for label, point, score, colour in zip(labels, points, scores, colours, strict=True):
             ink = "white" if colour[:3] @ (0.3, 0.6, 0.1) < 0.52 else INK
             value = "" if np.isnan(score) else f"{score:.1%}" if run.score == "accuracy" else f"{score:.3g}"
@@ -82,7 +85,7 @@ def _draw(run: RunHistory) -> Figure:
             if is_inside:
                 write(point.imag + 0.08 * bool(value), label, color=ink, size=9, weight="bold")
             else:
-                write(point.imag - 0.34, label, size=9 if count <= 12 else 7.5, bbox=_PLATE)
+                write(point.imag + math.copysign(0.34, point.imag), label, size=9 if count <= 12 else 7.5, bbox=_PLATE)
     elif known.any():
         for at in np.argsort(-abs(scores - np.median(scores[known])))[: min(_NAMED_AMONG_MANY, known.sum())]:
             spot = (points[at].real, points[at].imag)

@@ -28,7 +28,8 @@ def positions(neighbours: Sequence[Sequence[int]], width: float, height: float, 
     points *= np.exp(-0.5j * np.angle((points**2).sum()))  # Its longest side across.
     points -= complex(points.real.max() + points.real.min(), points.imag.max() + points.imag.min()) / 2
     across, up = width / np.ptp(points.real), height / max(np.ptp(points.imag), 1e-9)
-    points = points.real * min(across, 1.6 * up) + 1j * points.imag * min(up, 1.6 * across)
+    points.real *= min(across, 1.6 * up)
+    points.imag *= min(up, 1.6 * across)
     for _ in range(_STEPS if gap else 0):
         apart = points[:, None] - points
         points = points + (apart * (gap / np.maximum(abs(apart), 1e-9) - 1).clip(0)).sum(axis=1) / 3
@@ -56,9 +57,9 @@ def _first_guess(distances: NDArray[np.float64]) -> Points:
     squares = distances[:, :_PIVOTS] ** 2
     centred = squares - squares.mean(axis=0) - squares.mean(axis=1, keepdims=True) + squares.mean()
     x, y = (centred @ np.linalg.eigh(centred.T @ centred)[1][:, [-1, -2]]).T
-    points: Points = (x + 1j * y) * distances.max() / (2 * abs(x).max())
     # Nodes with the same neighbours would otherwise never part. The angle is the golden one.
-    return points + 0.2 * np.exp(2.39996j * np.arange(len(points)))
+    nudges = 0.2 * np.exp(2.39996j * np.arange(len(x)))
+    return np.asarray((x + 1j * y) * distances.max() / (2 * abs(x).max()) + nudges)
 
 
 def _relaxed(

@@ -1,6 +1,7 @@
 """The nodes side by side: their classes, their time, and a table of them."""
 
 import math
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -14,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from difffl.launcher.report.figures import COLOURS, PALE, add_colour_bar, add_legend, legible, new_figure, plain, size
 from difffl.launcher.report.page import Chart, Part, Section, Table
 from difffl.launcher.report.runs import RunHistory, score_of
-from difffl.launcher.report.sheets import Sheet
+from difffl.launcher.report.sheets import Cell, Sheet
 from difffl.node.storage.metrics import score_text
 
 _ACTIVITIES = {"training": "training", "exchanging": "waiting", "testing": "testing", "saving": "saving"}
@@ -24,8 +25,10 @@ _LETTER = 0.075
 
 
 def node_labels(run: RunHistory) -> list[str]:
-    """What figures call the nodes."""
-    return [legible(id, f"#{at}", most=14) for at, id in enumerate(run.nodes, 1)]
+    """What figures call the nodes: a number stands for an id that cannot be drawn, or told apart when cut short."""
+    short = [legible(id, "", most=14) for id in run.nodes]
+    uses = Counter(short)
+    return [label if label and uses[label] == 1 else f"#{at}" for at, label in enumerate(short, 1)]
 
 
 def classes_section(run: RunHistory, prefix: str) -> Section:
@@ -48,7 +51,7 @@ def time_section(run: RunHistory, prefix: str) -> Section:
     shares = ", ".join(f"{total / totals.sum():.0%} {name}" for name, total in zip(names, totals, strict=True))
     caption = f"Wall time up to each node's last test: {shares}. Waiting includes sending and combining."
     caption += " The nodes that wait least are those that the others wait for." if run.exchanges else ""
-    rows = [(id, *each) for id, each in seconds.items()]
+    rows: list[list[Cell]] = [[id, *each] for id, each in seconds.items()]
     sheet = Sheet(f"{prefix}time", ["node", *(f"seconds_{name}" for name in names)], rows)
     return Section("Time", [Chart(f"{prefix}time", caption, partial(_draw_time, run, seconds)), sheet])
 
@@ -60,7 +63,7 @@ def nodes_section(run: RunHistory, prefix: str) -> Section:
         epoch, samples = node.last.epoch if node.last else None, node.record.samples if node.record else None
         counts = [epoch, node.rounds, samples, len(run.topology.neighbours(id))]
         numbers.append([id, status, *scores, *counts, node.bytes_sent])
-        name = id if legible(id, "") else f"{id} ({label} in the figures)"
+        name = f"{id} ({label} in the figures)" if label.startswith("#") and label != id else id
         texts = [*map(score_text, run.scores, scores), *("-" if each is None else f"{each:,}" for each in counts)]
         shown.append([name, status, *texts, size(node.bytes_sent)])
     columns = ["node", "status", *run.scores, "epoch", "rounds", "samples", "neighbours"]

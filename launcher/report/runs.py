@@ -71,14 +71,19 @@ class RunHistory:
         return self.scores[0] if self.scores else "accuracy"
 
     @property
+    def links(self) -> int:
+        return sum(map(len, self.topology.adjacency.values())) // 2
+
+    @property
     def exchanges(self) -> bool:
         return any(map(self.topology.neighbours, self.nodes))
 
     @property
     def status(self) -> str:
-        """The worst among the nodes whose folders are here."""
+        """The worst of its nodes', unless the rest are done and some left no record."""
         known = [status for status in map(self.status_of, self.nodes.values()) if status != "unknown"]
-        return max(known, key=BEST_TO_WORST.index, default="not started")
+        worst = max(known, key=BEST_TO_WORST.index, default="not started")
+        return "incomplete" if worst in ("finished", "degraded") and len(known) < len(self.nodes) else worst
 
     def status_of(self, node: NodeHistory) -> Status | Literal["unknown"]:
         if not node.record:

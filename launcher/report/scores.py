@@ -70,7 +70,7 @@ def score_sections(runs: Sequence[RunHistory], score: str) -> list[Section]:
     if any(sending):
         caption = "The same against the bytes that a node had sent over all its links, on average."
         if silent := [run.name for run, each in zip(runs, sending, strict=True) if not each]:
-            caption += f" Not shown, having sent nothing: {listing(silent)}."
+            caption += f" Not shown, with no bytes on record: {listing(silent)}."
         curves = [_curve(at, [p.bytes_per_node for p in each], each) for at, each in zip(labels, sending, strict=True)]
         by_bytes = [chart("by-bytes", caption, Scale("bytes sent per node", size, len(runs) > 1), curves)]
     return [Section(f"{title} by epoch", by_epoch), Section(f"{title} against bytes sent", by_bytes)]

@@ -14,6 +14,11 @@ _OWN = "the nodes' own "
 
 def settings_section(runs: Sequence[RunHistory]) -> Section:
     settings = [_settings(run) for run in runs]
+    # A digest is added only where it is all that tells two graphs apart.
+    graphs = [_graph_digest(run) for run in runs]
+    if len(set(graphs)) > len({each["graph"] for each in settings}):
+        for each, graph in zip(settings, graphs, strict=True):
+            each["graph"] += f" ({graph[:7]})"
     keys = dict.fromkeys(key for each in settings for key in each)
     rows = [[key, *(each.get(key, "unset") for each in settings)] for key in keys]
     if len(runs) == 1:
@@ -31,9 +36,13 @@ def settings_section(runs: Sequence[RunHistory]) -> Section:
     )
 
 
+def _graph_digest(run: RunHistory) -> str:
+    return digest(json.dumps(run.topology.adjacency).encode())
+
+
 def _settings(run: RunHistory) -> dict[str, str]:
     topology, identity = run.topology, shared_identity(run.topology)
-    values = {}
+    values: dict[str, object] = {}
     for name, section in topology.document().items():
         if isinstance(section, dict):
             values |= {f"{name}.{key}": value for key, value in section.items()}
@@ -41,9 +50,7 @@ def _settings(run: RunHistory) -> dict[str, str]:
             values[name] = section
     values["training.epochs"] = run.epochs
     values |= {key: value for key, value in identity.items() if key.startswith(_OWN)}
-    links = sum(map(len, topology.adjacency.values())) // 2
-    mark = digest((identity["nodes"] + identity["edges"]).encode())[:7]
-    texts = {"graph": f"{counted(len(topology.nodes), 'node')}, {counted(links, 'link')} ({mark})"}
+    texts = {"graph": f"{counted(len(topology.nodes), 'node')}, {counted(run.links, 'link')}"}
     texts |= {
         key: each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for key, each in values.items()
     }

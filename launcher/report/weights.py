@@ -9,7 +9,8 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from difffl.launcher.report.curves import Band, Curve, Scale, draw_curves
-from difffl.launcher.report.figures import COLOURS, PALE, WIDTH, legible, new_figure
+from difffl.launcher.report.figures import COLOURS, PALE, WIDTH, new_figure
+from difffl.launcher.report.nodes import node_labels
 from difffl.launcher.report.page import Chart, Part, Section
 from difffl.launcher.report.runs import NodeHistory, RunHistory
 from difffl.launcher.report.sheets import Sheet
@@ -72,19 +73,16 @@ def _draw_spread(run: RunHistory) -> Figure:
 def _draw_panels(run: RunHistory, nodes: list[NodeHistory]) -> Figure:
     """All panels lie in one pair of axes, measured in inches: a pair for each would take ten times as long."""
     place = {id: at for at, id in enumerate(run.nodes)}
-    longest = max(min(len(id), 14) for id in run.nodes)
+    labels = dict(zip(run.nodes, node_labels(run), strict=True))
+    longest = max(map(len, labels.values()))
     columns = len(nodes) if len(nodes) <= 3 else 2 if len(nodes) == 4 else 3 if len(nodes) <= 9 or longest > 6 else 4
     tall = 1.5 if len(nodes) <= 9 else 1.0
     across, down = (WIDTH - 0.2) / columns, tall + _TITLE + _EPOCHS
     wide = across - 0.3 - _LETTER * max(longest, 3)
     height = down * math.ceil(len(nodes) / columns)
-    figure, axes = new_figure(height, left=0.1, right=0.1, top=0, bottom=0.05)
+    figure, axes = new_figure(height, left=0.1, right=0.1, top=0, bottom=0.1)
     axes.set(xlim=(0, WIDTH - 0.2), ylim=(-height, 0))
     axes.set_axis_off()
-
-    def label(id: str) -> str:
-        return legible(id, f"#{place[id] + 1}", most=14)
-
     areas, colours = [], []
     for at, node in enumerate(nodes):
         left, bottom = at % columns * across, -(at // columns + 1) * down + _EPOCHS
@@ -98,12 +96,14 @@ def _draw_panels(run: RunHistory, nodes: list[NodeHistory]) -> Figure:
             weights = np.array([line.weights.get(id, 0) for line in lines]).clip(0, 1)
             ceiling = np.minimum(floor + tall * weights, bottom + tall)
             areas.append(np.column_stack([np.append(x, x[::-1]), np.append(floor, ceiling[::-1])]))
-            colours.append(_TINTS[(order - 1) % len(_TINTS)] if order else to_rgb(PALE))
+            # Where there are tints enough, a node keeps its own in every panel.
+            tint = place[id] if len(place) <= len(_TINTS) else (order - 1) % len(_TINTS)
+            colours.append(_TINTS[tint] if order else to_rgb(PALE))
             if weights[-1] >= 0.05 and (middle := (floor[-1] + ceiling[-1]) / 2) >= free_from:
-                axes.text(left + wide + 0.04, middle, label(id) if order else "self", size=8, va="center")
+                axes.text(left + wide + 0.04, middle, labels[id] if order else "self", size=8, va="center")
                 free_from = middle + 0.11
             floor = ceiling
-        axes.text(left, bottom + tall + 0.05, f"at {label(node.id)}", weight="bold", size=9)
+        axes.text(left, bottom + tall + 0.05, f"node {labels[node.id]}", weight="bold", size=9)
         axes.text(left, bottom - 0.14, f"epoch {first}", size=7.5, color="#525d6b")
         if last > first:
             axes.text(left + wide, bottom - 0.14, str(last), size=7.5, color="#525d6b", ha="right")
