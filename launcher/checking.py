@@ -19,6 +19,7 @@ from difffl.node.learning.task import build_task
 from difffl.node.link.wiring import TcpWiring
 from difffl.node.peer import terms
 from difffl.node.rules import weight_rule
+from difffl.node.snapshots import layout_of
 from difffl.node.topology.settings import Topology
 
 Facts = Iterator[tuple[str, str]]
@@ -81,8 +82,8 @@ def _on_cpu(topology: Topology) -> Topology:
 
 def _traffic(topology: Topology, model: nn.Module) -> Facts:
     state = SharedState(model)
-    numbers = state.count + (state.trainable_count if weight_rule(topology).needs_delta else 0)
-    size = numbers * state.dtype.itemsize
+    layout = layout_of(topology, state, weight_rule(topology, topology.running[0]).needs_delta)
+    size = layout.change_size if layout.codec else layout.size
     degrees = [len(topology.neighbours(id)) for id in topology.running]
     yield "model", f"{state.count:,} shared numbers"
     if not any(degrees):

@@ -23,7 +23,7 @@ def warm_up(topology: Topology) -> Source:
         for key in named_code(topology):
             seed_everything("code", topology.seed)
             load_code(topology, key)
-        weight_rule(topology)
+        weight_rule(topology, topology.running[0])
     if torchvision_name(topology.model):
         import torchvision  # noqa: F401
     parameter = nn.Parameter(torch.zeros(1, 1))

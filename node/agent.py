@@ -20,6 +20,7 @@ def train(peer: Peer, learner: Learner, tester: Tester, journal: Journal) -> Non
         while peer.round <= peer.rounds:
             with journal.timing("training"):
                 for _ in learner.adapt(peer.round):
+                    peer.after_step(learner.steps)
                     journal.pause()
             with journal.timing("exchanging"):
                 peer.exchange(learner.step_size(peer.round))

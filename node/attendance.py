@@ -1,6 +1,7 @@
 """Who was missing, and how often."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,9 +13,11 @@ class Attendance:
     missing: dict[str, str] = field(default_factory=dict)
     """The neighbours left out of the latest round, and why."""
     missed_by: dict[str, int] = field(default_factory=dict)
-    """How many rounds each neighbour has been left out of."""
+    """How many rounds each neighbour has been missing from."""
     missed_rounds: int = 0
     """The rounds that this node skipped, or combined without all of its neighbours."""
+    left_out: dict[str, int] = field(default_factory=dict)
+    """How many rounds the guard has left each neighbour out of."""
 
     def note(self, round: int, missing: dict[str, str], skipped: int = 0) -> None:
         for node, why in missing.items():
@@ -26,6 +29,12 @@ class Attendance:
                 log.warning("%s is back in round %d", node, round)
         self.missing = missing
         self.missed_rounds += skipped or bool(missing)
+
+    def note_left_out(self, round: int, nodes: Iterable[str]) -> None:
+        for node in nodes:
+            if node not in self.left_out:
+                log.warning("round %d: the guard leaves out %s, whose model is far from the others'", round, node)
+            self.left_out[node] = self.left_out.get(node, 0) + 1
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

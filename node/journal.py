@@ -82,6 +82,7 @@ class Journal:
             weights=peer.weights,
             missing=peer.attendance.missing,
             missed_rounds=peer.attendance.missed_rounds,
+            left_out=peer.attendance.left_out,
             seconds={activity: round(seconds, 4) for activity, seconds in self._seconds.items()},
         )
         self._metrics.add(line)

@@ -29,6 +29,18 @@ def site(tmp_path):
             command.kill_all()
 
 
+@pytest.fixture(
+    params=[
+        pytest.param({}, id="paper"),
+        pytest.param({"algorithm": {"strategy": "corrected"}}, id="corrected", marks=pytest.mark.slow),
+        pytest.param({"link": {"codec": "int4"}}, id="int4", marks=pytest.mark.slow),
+    ]
+)
+def every_method(site, request):
+    """Runs a test again with each method that keeps state of its own."""
+    site.method = request.param
+
+
 def _session(pid):
     try:
         return os.getsid(pid)

@@ -116,12 +116,15 @@ class Site:
         self.folder = folder / "site"
         shutil.copytree(TASKS, self.folder, ignore=shutil.ignore_patterns("__pycache__"))
         self._logs, self.commands = folder, []
+        self.method = {}
+        """Sections whose keys go into every topology that is written."""
 
     def __truediv__(self, name):
         return self.folder / name
 
     def write(self, document, name="net.json"):
-        (self / name).write_text(json.dumps(document))
+        changed = {section: document.get(section, {}) | keys for section, keys in self.method.items()}
+        (self / name).write_text(json.dumps(document | changed if changed else document))
         return self / name
 
     def start(self, *words, **options):

@@ -22,6 +22,7 @@ def missing_by_epoch(site, id):
     return ["".join(line["missing"]) for line in site.metrics(id)]
 
 
+@pytest.mark.usefixtures("every_method")
 def test_a_dead_neighbour_is_waited_for_once_and_no_one_else_is_dropped(site):
     site.write(tiny(5, epochs=20, link=QUICK))
     site.hold(5, 3)
@@ -43,6 +44,7 @@ def test_a_dead_neighbour_is_waited_for_once_and_no_one_else_is_dropped(site):
     assert waited[-1] - waited[1] < 3 * TIMEOUT  # Waiting again in each round would make it 36 times.
 
 
+@pytest.mark.usefixtures("every_method")
 def test_slow_is_not_dead(site):
     site.write(tiny(3, link=QUICK))
     site.launch(out="undisturbed")
@@ -56,6 +58,7 @@ def test_slow_is_not_dead(site):
     assert site.models() == site.models("undisturbed")
 
 
+@pytest.mark.usefixtures("every_method")
 def test_a_straggler_is_left_behind_at_the_deadline_and_taken_back(site):
     site.write(tiny(4, [*TRIANGLE, [1, 4]], epochs=10, link={"deadline": 4}))
     site.hold(3, 2)
@@ -72,6 +75,7 @@ def test_a_straggler_is_left_behind_at_the_deadline_and_taken_back(site):
     assert "node 3: caught up from round 2" in launch.stderr
 
 
+@pytest.mark.usefixtures("every_method")
 def test_the_launcher_restarts_a_killed_node_from_its_checkpoint(site):
     site.write(tiny(3, checkpoint_seconds=0))
     site.launch(out="undisturbed")
@@ -101,6 +105,7 @@ def test_a_killed_nodes_data_workers_do_not_block_its_restart(site):
     assert site.result()["nodes"]["2"]["restarts"] == 1
 
 
+@pytest.mark.usefixtures("every_method")
 def test_the_launcher_gives_up_on_a_node_that_keeps_dying(site):
     (site / "doomed.py").write_text(
         "import os, tiny\n"
@@ -121,6 +126,7 @@ def test_the_launcher_gives_up_on_a_node_that_keeps_dying(site):
 
 
 @pytest.mark.parametrize("loses", ["its latest rounds", "its disk", "its connections"])
+@pytest.mark.usefixtures("every_method")
 def test_a_node_that_is_far_behind_adopts_the_mean_and_is_taken_back(site, loses):
     site.wire(tiny(3, TRIANGLE, epochs=15, checkpoint_seconds=0, optimizer="Adam", step_size=0.02, link=QUICK))
     site.hold(3, 3)
@@ -156,6 +162,7 @@ def optimizer_steps(site, id):
     return load_checkpoint(NodeFolder(site / "run", str(id)))["learner"]["optimizer"]["state"][0]["step"]
 
 
+@pytest.mark.usefixtures("every_method")
 def test_a_node_that_loses_every_neighbour_waits_then_fails_and_can_continue(site):
     site.wire(tiny(2, link=QUICK))
     site.hold(1, 8)
@@ -198,9 +205,10 @@ def test_memory_is_flat_over_5000_rounds(site, is_one_frozen):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_the_main_job_keeps_its_accuracy_when_nodes_die(site):
+@pytest.mark.parametrize("method", [[], ["--set=algorithm.strategy=corrected", "--set=link.codec=int4"]], ids=str)
+def test_the_main_job_keeps_its_accuracy_when_nodes_die(site, method):
     def start(out, *words):
-        return site.start("difffl-launch", REPOSITORY / "topologies/fig1.json", "--out", out, *words)
+        return site.start("difffl-launch", REPOSITORY / "topologies/fig1.json", "--out", out, *method, *words)
 
     def kill_after(epoch, id, out):
         def is_there():

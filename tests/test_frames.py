@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from difffl.node.link.frames import TOPIC_BYTES, Assembler, Garbled, Header, Layout, Piece, decode, encode, pieces
+from difffl.node.link.frames import TOPIC_BYTES, Assembler, Garbled, Header, Piece, decode, encode, pieces
+from difffl.node.link.layout import Layout
 from difffl.node.link.messages import Hello, Snapshot, Status
 
 TOPIC = bytes(TOPIC_BYTES)
-LAYOUT = Layout(6, np.dtype("float32"))
+LAYOUT = Layout(np.dtype("float32"), 6)
 STATUS = Status(3, 3, True, 0.5, True, False, True)
 VALID = encode(TOPIC, Header(STATUS, Hello({"seed": "0"}, 10, 1.0), Piece(3, 10, 0.1, 0, 24)))
 

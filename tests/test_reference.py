@@ -10,11 +10,11 @@ STEP_SIZES = {"a": 0.1, "b": 0.05, "c": 0.2, "d": 0.02, "e": 0.0, "f": 0.15}
 ROUNDS, STEPS, ALPHA, EPSILON = 12, 3, 5, 0.3
 
 
-def adapt(node, w):
+def adapt(node, w, push=0):
     x, y = arrays(node)
     for _ in range(STEPS):
         odds = np.exp(x @ w.T)
-        w = w - STEP_SIZES[node] * (odds / odds.sum(1, keepdims=True) - np.eye(3)[y]).T @ x / len(x)
+        w = w - STEP_SIZES[node] * (odds / odds.sum(1, keepdims=True) - np.eye(3)[y]).T @ x / len(x) + push / STEPS
     return w
 
 
@@ -39,21 +39,50 @@ def reference(strategy, rule):
     return w, weights
 
 
+def corrected_reference(codec):
+    ids = list(SAMPLES)
+    joined = np.array([[j + k in EDGES or k + j in EDGES for j in ids] for k in ids])
+    mixing = joined / (1 + np.maximum.outer(joined.sum(1), joined.sum(1)))
+    mixing += np.diag(1 - mixing.sum(1))
+    w = np.stack([first_weights().astype(np.float64)] * len(ids))
+    c, m, copies = np.zeros_like(w), np.zeros_like(w), None
+    for _ in range(ROUNDS):
+        psi = np.stack([adapt(k, *each) for k, *each in zip(ids, w, c + 0.9 * m, strict=True)])
+        if codec == "none" or copies is None:
+            copies = psi
+        else:
+            scales = np.abs(psi - copies).max((1, 2), keepdims=True) / 7
+            copies = copies + np.rint((psi - copies) / scales) * scales
+        combined = psi + np.tensordot(mixing, copies, 1) - copies
+        c, m, w = 0.9 * c + 0.5 * (combined - psi), 0.9 * m + 0.1 * (combined - w), combined
+    weights = {k: {j: a for j, a in zip(ids, row, strict=True) if a} for k, row in zip(ids, mixing, strict=True)}
+    return dict(zip(ids, w, strict=True)), weights
+
+
+@pytest.mark.parametrize("codec", ["none", "int4"])
+def test_the_correction_agrees_with_the_reference(site, codec):
+    check(site, {"strategy": "corrected"}, *corrected_reference(codec), codec)
+
+
 @pytest.mark.parametrize("rule", ["adaptive", "constant"])
 @pytest.mark.parametrize("strategy", ["diffusion", "consensus"])
 def test_real_processes_agree_with_the_reference(site, strategy, rule):
+    check(site, {"strategy": strategy, "weights": rule, "epsilon": EPSILON}, *reference(strategy, rule))
+
+
+def check(site, algorithm, models, weights, codec="none"):
     site.write(
         {
             "nodes": [{"id": id, "step_size": step_size} for id, step_size in STEP_SIZES.items()],
             "edges": [list(edge) for edge in EDGES],
-            "algorithm": {"strategy": strategy, "weights": rule, "epsilon": EPSILON},
+            "algorithm": algorithm,
+            "link": {"codec": codec},
             "training": {"epochs": 3, "rounds_per_epoch": ROUNDS // 3, "batch_size": 64, "local_steps": STEPS},
             "model": "softmax.py:model",
             "data": {"source": "softmax.py:data"},
         }
     )
     site.launch()
-    models, weights = reference(strategy, rule)
     for id, expected in models.items():
         np.testing.assert_allclose(load_file(site / f"run/nodes/{id}/model.safetensors")["weight"], expected, 0, 1e-5)
         assert site.metrics(id)[-1]["weights"] == pytest.approx(weights[id], abs=1e-5)

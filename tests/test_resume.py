@@ -39,6 +39,7 @@ def learning_curves(site, out):
     return [[(line["epoch"], line["loss"], line["weights"]) for line in site.metrics(id, out)] for id in "1234"]
 
 
+@pytest.mark.usefixtures("every_method")
 def test_a_run_stopped_again_and_again_ends_with_the_bytes_of_one_never_stopped(site):
     stateful(site, epochs=40, local_steps=8)
     site.hold(1, 80)
@@ -57,6 +58,7 @@ def test_a_run_stopped_again_and_again_ends_with_the_bytes_of_one_never_stopped(
     assert {(each["restarts"], each["missed_rounds"]) for each in site.result()["nodes"].values()} == {(0, 0)}
 
 
+@pytest.mark.usefixtures("every_method")
 def test_more_epochs_continue_a_finished_run(site):
     stateful(site, epochs=6)
     site.launch("--set", "training.epochs=2")
@@ -83,6 +85,7 @@ def test_epochs_that_were_raised_too_far_can_come_down_to_what_is_still_ahead(si
     assert site.models() == site.models("at once")
 
 
+@pytest.mark.usefixtures("every_method")
 def test_after_kill_9_of_everything_the_run_continues_with_no_epoch_listed_twice(site):
     stateful(site, epochs=150, checkpoint_seconds=0.1)
     site.hold(1, 300)

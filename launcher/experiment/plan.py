@@ -125,7 +125,7 @@ def _checked(document: Any, file: Path) -> ExperimentFile:
 
 def _dotted(settings: Settings) -> Settings:
     """A section changes only the keys that it names, so that the base's others stay."""
-    flat = {}
+    flat: Settings = {}
     for key, value in settings.items():
         is_section = key in _SECTIONS and isinstance(value, dict)
         flat |= {f"{key}.{inner}": each for inner, each in value.items()} if is_section else {key: value}

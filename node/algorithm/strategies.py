@@ -56,5 +56,5 @@ def _weigh(heard: Sequence[Contribution], rule: WeightRule, state: RuleState) ->
 
 
 def strategy(settings: Algorithm) -> Strategy:
-    """`individual` and `centralized` are diffusion for a node that has no neighbours."""
+    """`individual` and `centralized` are diffusion with no neighbours. `corrected` differs in its local steps."""
     return Consensus(settings.epsilon) if settings.strategy == "consensus" else diffusion

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from difffl.node.algorithm.vectors import aligned, dot, weighted_sum
-from difffl.node.topology.sections import Algorithm
 
 RuleState = dict[str, Any]
 """What a rule remembers between rounds: numbers, text, tensors, and lists and dicts of them. Empty at first."""
@@ -24,7 +23,7 @@ class Contribution:
     step_size: float
     psi: Tensor
     delta: Tensor
-    """Empty unless the rule needs it."""
+    """Empty unless the rule needs it. With a codec, a sample of its coordinates: the same ones at every node."""
 
 
 class WeightRule(Protocol):
@@ -95,7 +94,3 @@ def by_samples(heard: Sequence[Contribution]) -> list[float]:
 def normalised(values: Sequence[float]) -> list[float]:
     total = math.fsum(values)
     return [value / total for value in values]
-
-
-def built_in_rule(settings: Algorithm) -> WeightRule:
-    return Adaptive(settings.gompertz) if settings.weights == "adaptive" else Constant()

@@ -18,7 +18,7 @@ class Learner:
     def __init__(self, topology: Topology, id: str, task: Task) -> None:
         training = topology.training
         self._topology, self._id, self._task = topology, id, task
-        self._steps = training.local_steps or ceil(task.train.count / (training.batch_size * training.rounds_per_epoch))
+        self.steps = training.local_steps or ceil(task.train.count / (training.batch_size * training.rounds_per_epoch))
         self._parameters = [each for each in task.model.parameters() if each.requires_grad]
         self._optimizer, self._schedule = build_optimizer(topology, self._parameters), schedule(topology)
         self._batches: Iterator[Batch] | None = None
@@ -36,12 +36,12 @@ class Learner:
         """Takes what remains of the round's steps. It yields after each, when it can be saved or abandoned."""
         self._enter(round)
         if self._batches is None:
-            taken = (round - 1) * self._steps + self._steps_done
+            taken = (round - 1) * self.steps + self._steps_done
             size, seed = self._topology.training.batch_size, self._topology.seed
             self._batches = self._task.train.endless(size, taken, "batches", seed, self._id)
         for group in self._optimizer.param_groups:
             group["lr"] = self.step_size(round)
-        while self._steps_done < self._steps:
+        while self._steps_done < self.steps:
             self._optimizer.step(partial(self._gradients, next(self._batches)))
             self._steps_done += 1
             yield

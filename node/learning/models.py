@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from math import ceil, prod
 
+import torch
 from torch import Tensor, nn
 
 from difffl.node.errors import suggestion
@@ -23,12 +24,15 @@ def cnn(sizing: Sizing) -> nn.Module:
     """Two convolutions and two dense layers, for images of any size."""
     channels, *sides = sizing.input
     height, width = (min(7, ceil(side / 4)) for side in sides)
-    return _glorot(
+    shrink = nn.AdaptiveAvgPool2d((height, width)) if max(sides) > 28 else nn.Identity()
+    model = _glorot(
         *(nn.Conv2d(channels, 16, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()),
         *(nn.Conv2d(16, 32, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()),
-        *(nn.AdaptiveAvgPool2d((height, width)), nn.Flatten()),
+        *(shrink, nn.Flatten()),
         *(nn.Linear(32 * height * width, 64), nn.ReLU(), nn.Linear(64, sizing.outputs)),
     )
+    # Pooling on a CPU is several times faster in this layout.
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
 
 def _glorot(*layers: nn.Module) -> nn.Module:

@@ -29,6 +29,7 @@ class SharedState:
         # Where each is, not the tensor itself, since a module may replace a buffer as it trains.
         self._places = [(model.get_submodule(path), key) for path, _, key in (name.rpartition(".") for name in shared)]
         self._sizes = [prod(shape) for shape in self._shapes.values()]
+        self._trainable_tensors = len(trainable)
         self.trainable_count = sum(self._sizes[: len(trainable)])
         self.count = sum(self._sizes)
         dtypes = {each.dtype for each in shared.values()}
@@ -46,6 +47,10 @@ class SharedState:
         for tensor, part in self._pairs(flat):
             tensor.copy_(part)
 
+    def spread(self, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each trainable parameter with its part of `flat`, which has a number for each, on the parameter's device."""
+        return [(tensor, part.to(tensor.device)) for tensor, part in self._pairs(flat, self._trainable_tensors)]
+
     def layout(self) -> dict[str, str]:
         """What two models must have in common to be averaged: torch's layers, the shapes, and the frozen values."""
         described = {}
@@ -62,8 +67,9 @@ class SharedState:
                 described[f"layer {name or '(the model)'}"] = type(layer).__name__
         return described | {"the order of the tensors": digest("\0".join(self._shapes).encode())}
 
-    def _pairs(self, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        for place, shape, part in zip(self._places, self._shapes.values(), flat.split(self._sizes), strict=True):
+    def _pairs(self, flat: Tensor, tensors: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        parts = flat.split_with_sizes(self._sizes[:tensors])
+        for place, shape, part in zip(self._places, self._shapes.values(), parts, strict=False):
             yield _real(getattr(*place)), part.view(shape)
 
 

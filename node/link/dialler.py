@@ -78,6 +78,10 @@ class Dialler:
         if not self.socket:
             self._due = -math.inf
 
+    def redial(self, why: str) -> None:
+        """The next turn hangs up, and the one after the backoff calls again."""
+        self._failure, self._due = self._failure or Trouble(why), -math.inf
+
     def tend(self, ready: Ready, now: float) -> Trouble | None:
         """Call on every turn of the loop, after `messages`."""
         if self._monitor in ready:

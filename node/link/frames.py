@@ -3,14 +3,14 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgpack
 import numpy as np
 from pydantic import Field, TypeAdapter
 
-from difffl.node.link.messages import Amount, Hello, Numbers, Round, Snapshot, Status, is_sound
+from difffl.node.link.layout import Layout
+from difffl.node.link.messages import Amount, Bytes, Hello, Round, Snapshot, Status, is_sound
 
 VERSION = 1
 NAME_BYTES = 8
@@ -25,6 +25,10 @@ class Garbled(Exception):
     """The neighbour broke the protocol. The text completes "it sent ..."."""
 
 
+class LostBase(Garbled):
+    """Only a new connection helps, since it starts with a whole snapshot."""
+
+
 class Piece(NamedTuple):
     """Says which bytes of which snapshot the next frame holds."""
 
@@ -33,6 +37,8 @@ class Piece(NamedTuple):
     step_size: Amount
     offset: Annotated[int, Field(ge=0)]
     size: Annotated[int, Field(ge=0)]
+    base: Round | None = None
+    """The round of the snapshot that these bytes change. None where they are a whole one."""
 
 
 class Header(NamedTuple):
@@ -42,18 +48,6 @@ class Header(NamedTuple):
 
 
 _HEADER = TypeAdapter(Header)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The size that every snapshot has."""
-
-    count: int
-    dtype: np.dtype[Any]
-
-    @property
-    def size(self) -> int:
-        return self.count * self.dtype.itemsize
 
 
 def name_of(node: str) -> bytes:
@@ -70,10 +64,12 @@ def encode(topic: bytes, header: Header) -> bytes:
     return topic + bytes([VERSION]) + bytes(msgpack.packb(header))
 
 
-def pieces(snapshot: Snapshot, piece_bytes: int) -> Iterator[tuple[Piece, memoryview]]:
-    data = snapshot.numbers.data.cast("B")
+def pieces(snapshot: Snapshot, piece_bytes: int, held: int | None = None) -> Iterator[tuple[Piece, memoryview]]:
+    """`held` is the round of the last snapshot that went over this connection."""
+    change = snapshot.change if held == snapshot.round - 1 else None
+    data, base = (snapshot.numbers.data.cast("B"), None) if change is None else (change.data, held)
     for offset in range(0, len(data), piece_bytes):
-        piece = Piece(snapshot.round, snapshot.samples, snapshot.step_size, offset, len(data))
+        piece = Piece(snapshot.round, snapshot.samples, snapshot.step_size, offset, len(data), base)
         yield piece, data[offset : offset + piece_bytes]
 
 
@@ -92,38 +88,51 @@ def decode(frames: Sequence[Frame]) -> Header:
 
 
 class Assembler:
-    """Joins the pieces that arrive on one connection."""
+    """Joins the pieces that arrive on one connection, and applies a change to the snapshot before it."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._expected: Piece | None = None
-        self._numbers: Numbers | None = None
+        self._unfinished: tuple[Piece, Bytes] | None = None
+        """The piece that must come next, and the bytes so far."""
+        self._held: Snapshot | None = None
 
     def add(self, piece: Piece, data: Frame) -> Snapshot | None:
         """The snapshot, once this piece completes it."""
-        layout, end = self._layout, piece.offset + len(data)
-        expected, numbers = self._expected, self._numbers
-        self._expected = self._numbers = None
-        if piece.size != layout.size or end > layout.size:
-            raise Garbled(f"{max(end, piece.size):,} bytes where the model has {layout.size:,}")
-        if piece.offset and piece != expected:
-            raise Garbled("pieces out of order")
-        if expected and not piece.offset:
-            raise Garbled("a snapshot that was cut short")
-        if len(data) == layout.size:
-            numbers = np.require(np.frombuffer(data, layout.dtype), requirements=["ALIGNED", "WRITEABLE"])
+        layout, held = self._layout, self._held
+        if piece.base and not (held and held.round == piece.base):
+            self._unfinished = None
+            raise LostBase(f"a change to its snapshot of round {piece.base}, which we do not hold")
+        if (whole := self._joined(piece, data, layout.change_size if piece.base else layout.size)) is None:
+            return None
+        if piece.base and held:
+            numbers = layout.changed(held.numbers, whole)
         else:
-            numbers = np.empty(layout.count, layout.dtype) if numbers is None else numbers
-            numbers.view(np.uint8)[piece.offset : end] = np.frombuffer(data, np.uint8)
-            if end < layout.size:
-                self._expected, self._numbers = piece._replace(offset=end), numbers
-                return None
+            numbers = np.require(whole.view(layout.dtype), requirements=["ALIGNED", "WRITEABLE"])
         if not is_sound(numbers):
             raise Garbled("numbers that are not finite")
-        return Snapshot(piece.round, piece.samples, piece.step_size, numbers)
+        snapshot = Snapshot(piece.round, piece.samples, piece.step_size, numbers)
+        self._held = snapshot if layout.codec else None
+        return snapshot
 
     def require_whole(self) -> None:
         """A snapshot's pieces are sent in one go, so any other message means that the rest will never come."""
-        unfinished, self._expected, self._numbers = self._expected, None, None
+        unfinished, self._unfinished = self._unfinished, None
         if unfinished:
             raise Garbled("a snapshot that was cut short")
+
+    def _joined(self, piece: Piece, data: Frame, size: int) -> Bytes | None:
+        end, unfinished, self._unfinished = piece.offset + len(data), self._unfinished, None
+        if piece.size != size or end > size:
+            raise Garbled(f"{max(end, piece.size):,} bytes where the model has {size:,}")
+        if piece.offset and not (unfinished and piece == unfinished[0]):
+            raise Garbled("pieces out of order")
+        if unfinished and not piece.offset:
+            raise Garbled("a snapshot that was cut short")
+        if len(data) == size:
+            return np.frombuffer(data, np.uint8)
+        joined = unfinished[1] if unfinished else np.empty(size, np.uint8)
+        joined.data[piece.offset : end] = data
+        if end == size:
+            return joined
+        self._unfinished = piece._replace(offset=end), joined
+        return None

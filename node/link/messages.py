@@ -10,6 +10,7 @@ from pydantic import Field
 Round = Annotated[int, Field(ge=1, lt=2**62)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Numbers = NDArray[np.floating[Any]]
+Bytes = NDArray[np.uint8]
 
 
 class Status(NamedTuple):
@@ -47,6 +48,8 @@ class Snapshot:
     step_size: float
     numbers: Numbers
     """ψ, then δ if the weight rule needs it."""
+    change: Bytes | None = None
+    """With a codec: what turns the numbers of the round before into these."""
 
 
 def is_sound(numbers: Numbers) -> bool:

@@ -30,6 +30,8 @@ class Publisher:
         self._piece_bytes = wiring.piece_bytes
         self._names = {name_of(node): node for node in self.bytes_sent}
         self._topics: dict[str, bytes] = {}
+        self._held: dict[str, int] = {}
+        """The round of the last snapshot on each neighbour's current subscription."""
 
     def subscribers(self) -> Iterator[str]:
         """The neighbours that have connected since the last call."""
@@ -38,6 +40,7 @@ class Publisher:
             kind, topic = event[:1], event[1:]
             if kind == _SUBSCRIBE and len(topic) == TOPIC_BYTES and (node := self._names.get(topic[:NAME_BYTES])):
                 self._topics[node] = topic
+                self._held.pop(node, None)
                 yield node
 
     def send(self, message: Send) -> None:
@@ -45,8 +48,9 @@ class Publisher:
         if not isinstance(message.attached, Snapshot):
             self._send(message.to, encode(topic, Header(message.status, message.attached)))
             return
-        for piece, data in pieces(message.attached, self._piece_bytes):
+        for piece, data in pieces(message.attached, self._piece_bytes, self._held.get(message.to)):
             self._send(message.to, encode(topic, Header(message.status, piece=piece)), data)
+        self._held[message.to] = message.attached.round
 
     def _send(self, node: str, *frames: bytes | memoryview) -> None:
         self.socket.send_multipart(frames, copy=False)

@@ -13,8 +13,9 @@ import zmq
 from difffl.node.errors import Mistake, listing, printable
 from difffl.node.link.dialler import Dialler, Switchboard
 from difffl.node.link.exchange import Exchange, Outcome, Phase
-from difffl.node.link.frames import Assembler, Frame, Garbled, Layout, decode
+from difffl.node.link.frames import Assembler, Frame, Garbled, LostBase, decode
 from difffl.node.link.gate import Gate
+from difffl.node.link.layout import Layout
 from difffl.node.link.publisher import Publisher
 from difffl.node.link.sockets import Ready, new_context, poll
 from difffl.node.link.window import Glimpse, Window
@@ -158,6 +159,8 @@ class Shell:
                 self._assemblers[node].require_whole()
         except Garbled as error:
             self._reject(node, piece.round if piece else None, str(error), now)
+            if isinstance(error, LostBase):
+                self._diallers[node].redial(f"it sent {error}")
             if not piece:
                 return
         self._exchange.heard(node, status, snapshot, now)

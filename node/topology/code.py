@@ -17,6 +17,7 @@ from difffl.node.topology.values import CodeName, code_name
 _CALLED_WITH = {
     "model": (),
     "data.source": ("node",),
+    "algorithm.lie": ("contribution",),
     "training.loss": ("output", "target"),
     "training.metrics": ("output", "target"),
     "training.schedule": ("round", "rounds"),
@@ -30,6 +31,7 @@ def named_code(topology: Topology) -> dict[str, CodeName]:
         "model": topology.model,
         "data.source": topology.data.source,
         "algorithm.weights": topology.algorithm.weights,
+        "algorithm.lie": topology.algorithm.lie or "",
         "training.loss": training.loss,
         "training.schedule": training.schedule,
     } | {f"training.metrics[{index}]": metric for index, metric in enumerate(training.metrics)}

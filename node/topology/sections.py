@@ -24,9 +24,17 @@ from difffl.node.topology.values import (
     torchvision_name,
 )
 
-CENTRALIZED = "centralized"
+CENTRALIZED, CORRECTED = "centralized", "corrected"
+GUARD_FACTOR = 3.0
 MAX_LABELS = 100_000
 DEALING = ("samples", "split", "skewed", "classes_per_node", "alpha")
+_CORRECTION = {"weights": "metropolis", "beta": 0.9, "rho": 0.9, "gamma": 0.5}
+
+
+def _code(text: str) -> str:
+    if not code_name(text):
+        raise ValueError(f'{shown(text)} does not name a function, as "task.py:name" does')
+    return text
 
 
 def _device(text: str) -> str:
@@ -71,17 +79,41 @@ Labels = Annotated[
 _SOURCE = code_or_one_of("mnist", also=(torchvision_name, is_path), like='"torchvision:CIFAR10", "data/{id}", ')
 
 
+def _guard_factor(given: object) -> object:
+    return {True: GUARD_FACTOR, False: None}[given] if isinstance(given, bool) else given
+
+
 class Algorithm(Section):
-    strategy: Annotated[str, one_of("diffusion", "consensus", "individual", CENTRALIZED)] = "diffusion"
-    weights: Annotated[str, code_or_one_of("adaptive", "constant")] = "adaptive"
+    strategy: Annotated[str, one_of("diffusion", "consensus", CORRECTED, "individual", CENTRALIZED)] = "diffusion"
+    weights: Annotated[str, code_or_one_of("adaptive", "constant", "metropolis")] = "adaptive"
     weights_arguments: Arguments | None = None
     gompertz: Annotated[Number, Field(ge=0, le=10**6)] = 5.0
     epsilon: Annotated[Number, Field(ge=0, le=1)] = 0.5
+    beta: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    rho: Annotated[Number, Field(ge=0, le=1)] | None = None
+    gamma: Annotated[Number, Field(ge=0, le=1)] | None = None
+    guard: Annotated[Annotated[Number, Field(gt=1, le=10**6)] | None, BeforeValidator(_guard_factor)] = None
+    liars: Annotated[tuple[NodeId, ...], Field(min_length=1)] | None = None
+    lie: Annotated[str, AfterValidator(_code)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_the_correction(cls, given: object) -> object:
+        if not isinstance(given, dict) or str(given.get("strategy")).strip().lower() != CORRECTED:
+            return given
+        return _CORRECTION | {key: each for key, each in given.items() if each is not None or key not in _CORRECTION}
 
     @model_validator(mode="after")
     def _refuse_what_would_be_ignored(self) -> Self:
         if self.weights_arguments and not code_name(self.weights):
             raise WrongKey("weights_arguments", f'only a rule of your own takes them, and "{self.weights}" is built in')
+        if self.strategy == CORRECTED and self.weights != "metropolis":
+            raise WrongKey("weights", f'the strategy "corrected" needs "metropolis", not {shown(self.weights)}')
+        for key in ("beta", "rho", "gamma"):
+            if self.strategy != CORRECTED and getattr(self, key) is not None:
+                raise WrongKey(key, f'only the strategy "corrected" uses it, and the strategy is "{self.strategy}"')
+        if bool(self.liars) != bool(self.lie):
+            raise WrongKey("lie" if self.liars else "liars", "missing; `liars` and `lie` go together")
         return self
 
 
@@ -176,7 +208,7 @@ def refuse_dealing(section: Section, keys: Iterable[str], prefix: str) -> None:
 
 
 class Link(Section):
-    codec: Annotated[str, one_of("none")] = "none"
+    codec: Annotated[str, one_of("none", "bf16", "int8", "int4")] = "none"
     timeout: Seconds = 30.0
     join_timeout: Seconds = 600.0
     deadline: Seconds = 3600.0

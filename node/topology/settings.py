@@ -189,6 +189,7 @@ class Topology(Section):
             if edge[0] == edge[1]:
                 raise WrongKey(f"edges[{index}]", f"joins {shown(edge[0])} to itself")
         self._require_nodes("data.skewed", self.data.skewed or ())
+        self._require_nodes("algorithm.liars", self.algorithm.liars or ())
         if len(parts := graph.parts(self.adjacency)) > 1:
             named = listing(f"[{listing(part)}]" for part in parts)
             raise WrongKey("edges", f"the graph is not connected; its {len(parts)} parts are {named}")

@@ -1,0 +1,27 @@
+"""What a node gone wrong might publish in place of its true contribution."""
+
+from dataclasses import replace
+
+import torch
+
+from difffl import Contribution
+
+
+def backwards(true: Contribution) -> Contribution:
+    """w − 10δ: ten steps the wrong way."""
+    return replace(true, psi=true.psi - 11 * true.delta, delta=-10 * true.delta)
+
+
+def noise(true: Contribution) -> Contribution:
+    """Its model with noise as large as the weights themselves."""
+    added = torch.randn_like(true.psi) * true.psi.std()
+    return replace(true, psi=true.psi + added, delta=true.delta + added)
+
+
+def constant(true: Contribution) -> Contribution:
+    return replace(true, psi=torch.full_like(true.psi, 1e6))
+
+
+def inflated(true: Contribution) -> Contribution:
+    """It claims a million times its samples, and sends back the model that it got, untrained."""
+    return replace(true, samples=true.samples * 10**6, psi=true.psi - true.delta)
