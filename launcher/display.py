@@ -1,6 +1,7 @@
 """Progress on standard error, and the result on standard output. Ids are always text, never markup."""
 
 import time
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Self
 
@@ -62,12 +63,18 @@ class ProgressDisplay:
         self._bar.update(self._task, completed=epochs, refresh=self._is_live)
 
 
+def new_table(*headings: str, numeric: Iterable[str]) -> Table:
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in numeric:
+        table.add_column(heading, justify="right")
+    return table
+
+
 def show_result(result: Result) -> None:
     names = list(result.named())
     has_faults = any(node.restarts or node.missed_rounds for node in result.nodes.values())
-    table = Table("node", "status", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in (*names, "rounds", "sent", *(("restarts", "missed rounds") if has_faults else ())):
-        table.add_column(heading, justify="right")
+    numeric = (*names, "rounds", "sent", *(("restarts", "missed rounds") if has_faults else ()))
+    table = new_table("node", "status", numeric=numeric)
     for id, node in result.nodes.items():
         status = f"degraded (without {listing(node.missing, 4)})" if node.status == "degraded" else node.status
         scores = [score_text(name, node.named().get(name)) for name in names]

@@ -20,6 +20,7 @@ class Epoch(Scores, Place):
     """The means over the nodes that tested in this epoch."""
 
     nodes: int
+    bytes_per_node: float
 
 
 class _Standing(BaseModel):
@@ -81,6 +82,7 @@ def mean_of(lines: Sequence[Line]) -> Epoch:
         loss=mean([line.loss for line in lines]),
         metrics={name: mean([line.metrics.get(name) for line in lines]) for name in lines[0].metrics},
         nodes=len(lines),
+        bytes_per_node=fmean(line.bytes_sent for line in lines),
     )
 
 

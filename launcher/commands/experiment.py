@@ -1,12 +1,16 @@
 """difffl experiment"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from difffl.node.command_line import PATH, Command, set_option
 from difffl.node.errors import Mistake
 from difffl.node.stopping import Stop
+
+if TYPE_CHECKING:
+    from difffl.launcher.experiment.plan import Experiment
 
 
 @click.command(cls=Command)
@@ -33,6 +37,24 @@ def experiment(files: tuple[Path, ...], out: Path | None, assignments: tuple[str
 
     from difffl.launcher.experiment.running import pending_trials, run_trials
 
+    is_complete = True
     for each, pending in [(each, pending_trials(each)) for each in experiments]:
         run_trials(each, pending, stop)
+        is_complete &= _conclude(each)
+        if stop.is_requested:
+            break
+    if stop.is_requested or not is_complete:
+        click.echo("the same command continues the experiment", err=True)
         stop.raise_if_requested()
+        raise SystemExit(1)
+
+
+def _conclude(experiment: "Experiment") -> bool:
+    """Whether every run has ended for good."""
+    from difffl.launcher.experiment.showing import show_table, write_page
+    from difffl.launcher.experiment.summary import summarise
+
+    summary = summarise(experiment)
+    show_table(summary)
+    click.echo(f"\nreport: {write_page(experiment, summary)}")
+    return summary.is_complete

@@ -15,6 +15,7 @@ from difffl.node.topology.settings import FORMAT, Format, Topology
 from difffl.node.topology.values import Section, Whole, WrongKey, node_id, shown
 from difffl.node.tuning import with_threads
 
+VARIANTS = "variants"
 MAX_VARIANTS = 200
 MAX_SEEDS = 1000
 _SECTIONS = ("algorithm", "training", "data", "link")
@@ -88,7 +89,7 @@ class Experiment:
         """Seed by seed, so that an experiment that is stopped early has compared like with like."""
         for seed in self.seeds:
             for name, topology in self.variants.items():
-                folder = self.folder / "variants" / name / f"seed-{seed}"
+                folder = self.folder / VARIANTS / name / f"seed-{seed}"
                 yield Trial(name, topology.model_copy(update={"seed": seed}), folder)
 
 
@@ -98,13 +99,13 @@ def read_experiment(file: Path, folder: Path, overrides: Mapping[str, Any]) -> E
     base_file = file.parent / spec.base.replace("\\", "/") if isinstance(spec.base, str) else file
     base = read_json(base_file) if isinstance(spec.base, str) else spec.base
     common, variants = _dotted(spec.settings), {}
-    layers = {"--set": overrides, f"{file}: settings:": common}
-    for origin, settings in layers.items():
-        _refuse_seed(origin, settings)
     for name, settings in spec.variants.items():
-        own, origin = _dotted(settings), f"{file}: variant {shown(name)}:"
-        _refuse_seed(origin, own)
-        topology = parse_topology(base, base_file, common | own | dict(overrides), origin)
+        layers = {
+            f"{file}: settings:": common,
+            f"{file}: variant {shown(name)}:": _dotted(settings),
+            "--set": overrides,
+        }
+        topology = _topology(base, base_file, layers)
         run_identity(topology)  # Finds the code files.
         variants[node_id(name)] = with_threads(topology, nodes_here=len(topology.running))
     target = node_id(spec.target) if isinstance(spec.target, str) else spec.target
@@ -132,6 +133,9 @@ def _dotted(settings: Settings) -> Settings:
     return flat
 
 
-def _refuse_seed(origin: str, settings: Mapping[str, Any]) -> None:
-    if "seed" in settings:
-        raise Mistake(f"{origin} seed: all variants share the experiment's `seeds`")
+def _topology(base: Any, file: Path, layers: Mapping[str, Mapping[str, Any]]) -> Topology:
+    """`layers` are settings by where they came from. The last wins."""
+    origins = {key: origin for origin, settings in layers.items() for key in settings}
+    if "seed" in origins:
+        raise Mistake(f"{origins['seed']} seed: all variants share the experiment's `seeds`")
+    return parse_topology(base, file, {key: layers[origin][key] for key, origin in origins.items()}, origins)

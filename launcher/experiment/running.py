@@ -6,7 +6,7 @@ from datetime import timedelta
 from statistics import fmean
 
 from difffl.launcher.display import plain_console
-from difffl.launcher.experiment.plan import Experiment, Trial
+from difffl.launcher.experiment.plan import VARIANTS, Experiment, Trial
 from difffl.launcher.launching import Crew, Run, is_over, launch_run
 from difffl.launcher.supervision import Supervisor
 from difffl.node.errors import Mistake
@@ -19,7 +19,7 @@ from difffl.node.tuning import long_lived
 
 def pending_trials(experiment: Experiment) -> list[Trial]:
     """Refuses a folder that holds anything else."""
-    if not (experiment.folder / "variants").is_dir():
+    if not (experiment.folder / VARIANTS).is_dir():
         refuse_other_files(experiment.folder)
     return [
         trial
@@ -40,6 +40,8 @@ def run_trials(experiment: Experiment, pending: Sequence[Trial], stop: Stop) -> 
     console.print(f"{experiment.file}: {total - len(pending)} of {total} runs are done", soft_wrap=True)
     seconds: dict[str, list[float]] = {}
     with locked(experiment.folder):
+        with writing(experiment.folder):
+            (experiment.folder / VARIANTS).mkdir(exist_ok=True)
         for at, trial in enumerate(pending, 1):
             name, started = f"{trial.variant}, seed {trial.topology.seed}", time.monotonic()
             try:

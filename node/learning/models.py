@@ -32,7 +32,7 @@ def cnn(sizing: Sizing) -> nn.Module:
         *(nn.Linear(32 * height * width, 64), nn.ReLU(), nn.Linear(64, sizing.outputs)),
     )
     # Pooling on a CPU is several times faster in this layout.
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return model.to(memory_format=torch.channels_last)
 
 
 def _glorot(*layers: nn.Module) -> nn.Module:

@@ -36,9 +36,9 @@ def read_topology(file: Path, overrides: Mapping[str, Any] | None = None) -> Top
 
 
 def parse_topology(
-    document: Any, file: Path, overrides: Mapping[str, Any] | None = None, origin: str = "--set"
+    document: Any, file: Path, overrides: Mapping[str, Any] | None = None, origin: str | Mapping[str, str] = "--set"
 ) -> Topology:
-    """`overrides` maps dotted keys to values, and came from `origin`. `document` is left as it is."""
+    """`overrides` maps dotted keys to values, and `origin` says where all or each came from. `document` is kept."""
     overrides = overrides or {}
     if not isinstance(document, dict):
         raise Mistake(f'{file}: expected an object such as {{"nodes": [1, 2], "edges": [[1, 2]]}}')
@@ -54,8 +54,9 @@ def parse_topology(
         mistakes = [(error.key, str(error))]
     except ValidationError as error:
         mistakes = mistakes_in(error)
-    origins = {key: origin if _is_overridden(key, overrides) else f"{file}:" for key, _ in mistakes}
-    raise Mistake("\n".join(f"{origins[key]} {printable(key)}: {problem}" for key, problem in mistakes))
+    origins = dict.fromkeys(overrides, origin) if isinstance(origin, str) else origin
+    lines = (f"{_origin_of(key, origins) or f'{file}:'} {printable(key)}: {problem}" for key, problem in mistakes)
+    raise Mistake("\n".join(lines))
 
 
 def mistakes_in(error: ValidationError) -> list[tuple[str, str]]:
@@ -95,8 +96,10 @@ def _overridden(section: Any, path: list[str], value: Any, key: str) -> dict[str
     return section | {first: _overridden(section.get(first, {}), rest, value, key) if rest else value}
 
 
-def _is_overridden(key: str, overrides: Iterable[str]) -> bool:
-    return any(f"{each}.".startswith(f"{key}.") for each in overrides)
+def _origin_of(key: str, origins: Mapping[str, str]) -> str | None:
+    """Of the override that is this key, lies within it or holds it."""
+    path = f"{key}.".replace("[", ".")
+    return next((each for at, each in origins.items() if f"{at}.".startswith(path) or path.startswith(f"{at}.")), None)
 
 
 def _explain(details: ErrorDetails) -> tuple[str, str]:

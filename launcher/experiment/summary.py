@@ -1,0 +1,116 @@
+"""What an experiment's run folders add up to."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from difffl.launcher.experiment.estimates import Estimate, estimate
+from difffl.launcher.experiment.plan import Experiment, Trial
+from difffl.launcher.experiment.running import has_diverged
+from difffl.launcher.results import Result, gather
+
+_SCORES = ("accuracy", "rmse", "mae", "loss")
+"""Those of which we know which way is up."""
+
+
+class Point(NamedTuple):
+    epoch: int
+    round: int
+    bytes_per_node: float
+    score: Estimate
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One variant with one seed."""
+
+    seed: int
+    status: str
+    curve: list[Point]
+    missed_rounds: int
+
+    @property
+    def counts(self) -> bool:
+        return self.status in ("finished", "degraded") and bool(self.curve)
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    attempts: list[Attempt]
+
+    @property
+    def finals(self) -> dict[int, float]:
+        """By seed."""
+        return {each.seed: each.curve[-1].score.mean for each in self.attempts if each.counts}
+
+    @property
+    def curve(self) -> list[Point]:
+        """The mean over the runs that reached their last round."""
+        by_epoch: dict[int, list[Point]] = {}
+        for point in (point for each in self.attempts if each.counts for point in each.curve):
+            by_epoch.setdefault(point.epoch, []).append(point)
+        return [_mean(points) for _, points in sorted(by_epoch.items())]
+
+    def lead_over(self, other: "Variant") -> Estimate | None:
+        """Seed by seed, which takes out the luck of the shards that both were dealt."""
+        theirs = other.finals
+        differences = [final - theirs[seed] for seed, final in self.finals.items() if seed in theirs]
+        return estimate(differences) if differences else None
+
+
+@dataclass(frozen=True)
+class Summary:
+    score: str
+    target: float | None
+    variants: list[Variant]
+
+    @property
+    def is_complete(self) -> bool:
+        return all(each.counts or each.status == "diverged" for variant in self.variants for each in variant.attempts)
+
+    def first_at_target(self, curve: Sequence[Point]) -> Point | None:
+        if self.target is None:
+            return None
+        sign = 1 if self.score == "accuracy" else -1
+        return next((point for point in curve if sign * point.score.mean >= sign * self.target), None)
+
+
+def summarise(experiment: Experiment) -> Summary:
+    results = [(trial, _gather_honest(trial)) for trial in experiment.trials()]
+    score = _common_score(result for _, result in results)
+    attempts: dict[str, list[Attempt]] = {name: [] for name in experiment.variants}
+    for trial, result in results:
+        attempts[trial.variant].append(_attempt(trial, result, score))
+    variants = {name: Variant(name, each) for name, each in attempts.items()}
+    if isinstance(target := experiment.target, str):
+        curve = variants[target].curve
+        return Summary(score, curve[-1].score.mean if curve else None, list(variants.values()))
+    return Summary(score, target, list(variants.values()))
+
+
+def _gather_honest(trial: Trial) -> Result:
+    topology = trial.topology
+    honest = [id for id in topology.running if id not in (topology.algorithm.liars or ())]
+    return gather(trial.folder, honest or topology.running, topology.training.epochs)
+
+
+def _common_score(results: Iterable[Result]) -> str:
+    named = [result.named() for result in results if result.is_complete]
+    return next((score for score in _SCORES if all(score in each for each in named)), "loss")
+
+
+def _attempt(trial: Trial, result: Result, score: str) -> Attempt:
+    status = "diverged" if has_diverged(trial) else result.status if trial.folder.exists() else "not run"
+    curve = [
+        Point(each.epoch, each.round, each.bytes_per_node, Estimate(each.named()[score], None))
+        for each in result.epochs
+        if score in each.named()
+    ]
+    return Attempt(trial.topology.seed, status, curve, sum(node.missed_rounds for node in result.nodes.values()))
+
+
+def _mean(points: Sequence[Point]) -> Point:
+    sent, score = fmean(each.bytes_per_node for each in points), estimate([each.score.mean for each in points])
+    return Point(points[0].epoch, points[0].round, sent, score)
