@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from difffl.node.algorithm.guard import Guard
 from difffl.node.algorithm.strategies import strategy
-from difffl.node.algorithm.vectors import weighted_sum
+from difffl.node.algorithm.vectors import empty, weighted_sum
 from difffl.node.algorithm.weights import Contribution, RuleState, by_samples
 from difffl.node.attendance import Attendance
 from difffl.node.errors import Mistake, listing
@@ -143,6 +143,7 @@ class Peer:
         if sent and outcome.heard:
             # A liar does not believe itself.
             own = contribution(self.id, self._as_sent(exact) if self._lie else sent, self._layout)
+            self._previous = None  # Nobody needs it any more, and the sum needs its memory.
             combined = self._combine(self.id, self._trusted(outcome, own), self._rule, self._rule_state)
             w, self.weights, self._rule_state = combined.w, combined.weights, combined.state
             if self._layout.codec:
@@ -205,7 +206,7 @@ class Peer:
     def _snapshot(self, step_size: float) -> Snapshot:
         if not 0 <= step_size < float("inf"):
             raise Mistake(f"the step size must be finite and not negative, not {step_size}")
-        numbers = torch.empty(self._state.count + self._delta_count, dtype=self._state.dtype)
+        numbers = empty(self._state.count + self._delta_count, self._state.dtype)
         psi = self._state.read(into=numbers[: self._state.count])
         if self._delta_count:
             torch.sub(psi[: self._delta_count], self._w, out=numbers[self._state.count :])

@@ -3,11 +3,17 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 _ALIGNMENT = 64
 """That of every tensor that torch allocates."""
 _HAS_OPENBLAS = "openblas" in np.show_config(mode="dicts")["Build Dependencies"]["blas"]["name"]
+
+
+def empty(count: int, dtype: torch.dtype) -> Tensor:
+    """numpy asks Linux for huge pages, which makes the first write to a large vector several times faster."""
+    return torch.from_numpy(np.empty(count, np.float64 if dtype is torch.float64 else np.float32))
 
 
 def aligned(vector: Tensor) -> Tensor:
@@ -21,7 +27,7 @@ def dot(one: Tensor, other: Tensor) -> float:
 
 def weighted_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> Tensor:
     """Summed in the order given."""
-    total = vectors[0] * weights[0]
+    total = torch.mul(vectors[0], weights[0], out=empty(len(vectors[0]), vectors[0].dtype))
     for weight, vector in zip(weights[1:], vectors[1:], strict=True):
         total.add_(vector, alpha=weight)
     return total

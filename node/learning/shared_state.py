@@ -6,6 +6,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
+from difffl.node.algorithm.vectors import empty
 from difffl.node.errors import Mistake
 from difffl.node.link.messages import is_sound
 from difffl.node.topology.identity import digest
@@ -38,7 +39,7 @@ class SharedState:
         """Whether `read` returns just what `write` was given."""
 
     def read(self, into: Tensor | None = None) -> Tensor:
-        flat = torch.empty(self.count, dtype=self.dtype) if into is None else into
+        flat = empty(self.count, self.dtype) if into is None else into
         for tensor, part in self._pairs(flat):
             part.copy_(tensor)
         return flat

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import zmq
 
 from difffl.node.link.exchange import Send
-from difffl.node.link.frames import NAME_BYTES, TOPIC_BYTES, Header, encode, name_of, pieces
+from difffl.node.link.frames import NAME_BYTES, TOPIC_BYTES, Header, Piece, encode, name_of, pieces
 from difffl.node.link.messages import Snapshot
 from difffl.node.link.sockets import Context, Socket, has_message
 from difffl.node.link.wiring import Wiring
 from difffl.node.topology.settings import Topology
 
 _SUBSCRIBE = b"\x01"
+_MORE = int(zmq.SNDMORE)
 _MAX_INCOMING_BYTES = 4096
 
 
@@ -27,11 +28,14 @@ class Publisher:
         self.socket = open_xpub(context, high_water_mark=0)
         wiring.listen(self.socket, topology.node(id))
         self.bytes_sent = dict.fromkeys(topology.neighbours(id), 0)
-        self._piece_bytes = wiring.piece_bytes
+        self._wiring = wiring
         self._names = {name_of(node): node for node in self.bytes_sent}
         self._topics: dict[str, bytes] = {}
         self._held: dict[str, int] = {}
         """The round of the last snapshot on each neighbour's current subscription."""
+        self._framed: Snapshot | None = None
+        self._frames: dict[Piece, zmq.Frame] = {}
+        """Shared by all neighbours, since pyzmq wakes a thread to free each one."""
 
     def subscribers(self) -> Iterator[str]:
         """The neighbours that have connected since the last call."""
@@ -44,14 +48,19 @@ class Publisher:
                 yield node
 
     def send(self, message: Send) -> None:
-        topic = self._topics[message.to]
-        if not isinstance(message.attached, Snapshot):
-            self._send(message.to, encode(topic, Header(message.status, message.attached)))
+        node, attached, topic = message.to, message.attached, self._topics[message.to]
+        if not isinstance(attached, Snapshot):
+            self._send(node, encode(topic, Header(message.status, attached)))
             return
-        for piece, data in pieces(message.attached, self._piece_bytes, self._held.get(message.to)):
-            self._send(message.to, encode(topic, Header(message.status, piece=piece)), data)
-        self._held[message.to] = message.attached.round
+        if attached is not self._framed:
+            self._framed, self._frames = attached, {}
+        for piece, data in pieces(attached, self._wiring.piece_bytes(attached.numbers.nbytes), self._held.get(node)):
+            if piece not in self._frames:
+                self._frames[piece] = zmq.Frame(data)
+            self._send(node, encode(topic, Header(message.status, piece=piece)), _MORE)
+            self._send(node, self._frames[piece])
+        self._held[node] = attached.round
 
-    def _send(self, node: str, *frames: bytes | memoryview) -> None:
-        self.socket.send_multipart(frames, copy=False)
-        self.bytes_sent[node] += sum(map(len, frames))
+    def _send(self, node: str, frame: bytes | zmq.Frame, flags: int = 0) -> None:
+        self.socket.send(frame, flags)
+        self.bytes_sent[node] += len(frame)

@@ -5,7 +5,6 @@ import ipaddress
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 import zmq
 
@@ -26,7 +25,9 @@ class LocalWiring:
     """`ipc://` sockets in a folder that only this user can enter. No port is opened."""
 
     folder: Path
-    piece_bytes: ClassVar[int] = 4 * 2**20
+
+    def piece_bytes(self, snapshot_bytes: int) -> int:
+        return 4 * 2**20
 
     def listen(self, publisher: Socket, node: Node) -> None:
         publisher.bind(self.endpoints(node)[0])
@@ -42,8 +43,6 @@ class LocalWiring:
 class TcpWiring:
     key: Key
     bind: Address | None = None
-    # Each piece is a sign of life, so a slow link must be able to carry one well within link.timeout.
-    piece_bytes: ClassVar[int] = 128 * 2**10
 
     @classmethod
     def for_node(cls, topology: Topology, id: str, key: Path | None, bind: str | None = None) -> "TcpWiring":
@@ -62,6 +61,10 @@ class TcpWiring:
             return cls(loaded, Address.parse(bind) if bind else None)
         except ValueError as error:
             raise Mistake(f"--bind: {error}") from None
+
+    def piece_bytes(self, snapshot_bytes: int) -> int:
+        """Each piece is a sign of life, so a slow link must be able to carry one well within link.timeout."""
+        return min(max(snapshot_bytes // 200, 128 * 2**10), 512 * 2**10)
 
     def listen(self, publisher: Socket, node: Node) -> None:
         self.serve(publisher, self.listening_address(node), NEIGHBOURS)
