@@ -29,6 +29,7 @@ with difffl.Peer("pair.json", node, model, samples=len(inputs)) as peer:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(inputs[batch]), targets[batch]).backward()
             optimizer.step()
+            peer.after_step(5)  # Only the strategy "corrected" needs it.
         peer.exchange()
 
 print(f"{node}: accuracy on all four classes {(model(points).argmax(1) == quadrants).float().mean():.3f}")
