@@ -4,17 +4,18 @@ import networkx as nx
 import numpy as np
 import pytest
 import torch
-from support import tiny
+from support import REPOSITORY, tiny
 from torch import nn
 
 import difffl
 from difffl.node.algorithm.correction import Correction, Drift
 from difffl.node.algorithm.metropolis import Metropolis, scale_for
 from difffl.node.algorithm.weights import Contribution
-from difffl.node.topology.reading import parse_topology
+from difffl.node.topology.reading import parse_topology, read_topology
 
 RECIPE = Correction(beta=0.9, rho=0.9, gamma=0.5)
 CORRECTED = {"strategy": "corrected"}
+FIG1 = read_topology(REPOSITORY / "topologies/fig1.json").adjacency
 NEARLY_BIPARTITE = [nx.hypercube_graph(4), nx.grid_2d_graph(6, 6, periodic=True), nx.complete_bipartite_graph(25, 25)]
 
 
@@ -59,7 +60,9 @@ def test_the_weights_are_scaled_down_where_the_correction_would_overshoot(graph)
     assert disagreement_after(200, matrix(adjacency, scale_for(adjacency, RECIPE.lowest_eigenvalue))) < 1e-3
 
 
-@pytest.mark.parametrize("graph", [nx.cycle_graph(20), nx.star_graph(19), nx.path_graph(4), nx.complete_graph(30)])
+@pytest.mark.parametrize(
+    "graph", [FIG1, nx.cycle_graph(20), nx.star_graph(19), nx.path_graph(4), nx.complete_graph(30)]
+)
 def test_elsewhere_they_are_left_as_they_are(graph):
     assert scale_for(adjacency_of(graph), RECIPE.lowest_eigenvalue) == 1
 

@@ -121,6 +121,13 @@ def test_a_mistake_is_named_before_anything_runs(site, changes, message):
         read_experiment(site / "study.json", site / "out", {})
 
 
+@pytest.mark.parametrize(("seeds", "target", "read"), [(3.0, "0.5", 0.5), ("3", " Alone", "alone"), (3, 1, 1)])
+def test_values_as_people_type_them(site, seeds, target, read):
+    write(site, TWO, seeds=seeds, target=target)
+    experiment = read_experiment(site / "study.json", site / "out", {})
+    assert (experiment.seeds, experiment.target) == ((0, 1, 2), read)
+
+
 def test_a_folder_of_other_files_is_refused(site):
     write(site, TWO)
     assert "is not empty" in start(site, "--out", ".").wait(2).stderr

@@ -102,12 +102,17 @@ BAD_MESSAGES = {
     "a malformed header (no samples)": piece(numbers(1e6), samples=0),
     "a malformed header (step size)": piece(numbers(1e6), step_size=np.nan),
     "a message of 3 frames": lambda topic, status: [*piece(numbers(1e6))(topic, status), b""],
+}
+ENDING_THE_CONNECTION = {
     "a frame that is broken or over 16 MiB": piece(bytes(MAX_FRAME_BYTES + 1)),
+    "a change to its snapshot of round 1, which we do not hold": piece(numbers(1e6), base=1),
 }
 
 
-def test_each_bad_message_counts_at_once_as_a_missed_round_and_never_reaches_the_model(site, context):
-    rounds = len(BAD_MESSAGES)
+@pytest.mark.parametrize("last", ENDING_THE_CONNECTION)
+def test_each_bad_message_counts_at_once_as_a_missed_round_and_never_reaches_the_model(site, context, last):
+    messages = BAD_MESSAGES | {last: ENDING_THE_CONNECTION[last]}
+    rounds = len(messages)
     # With this timeout, a node that waited for a bad round would outlast the test.
     ours, theirs = site.wire(tiny(2, epochs=rounds, rounds_per_epoch=1, link={"timeout": 10**4}))["nodes"][::-1]
     key = Key.read(site / "keys/2.key")
@@ -120,18 +125,18 @@ def test_each_bad_message_counts_at_once_as_a_missed_round_and_never_reaches_the
     publisher.send(encode(topic, Header(Status(1, 1, False, 0.0, False, False, True), hello)))
     listener, _monitor = subscriber(context, theirs, key)
     deadline = time.monotonic() + PATIENCE
-    for round, frames in enumerate(BAD_MESSAGES.values(), 1):
+    for round, frames in enumerate(messages.values(), 1):
         status = Status(round, round, True, None, True, False, True)
         publisher.send(encode(topic, Header(status)))
         while not ((header := decode(listener.recv_multipart())).piece and header.piece.round == round):
             assert time.monotonic() < deadline
         publisher.send_multipart(frames(topic, status))
-    while (event := publisher.recv())[:1] != b"\x01":  # It calls again after the oversized frame.
+    while (event := publisher.recv())[:1] != b"\x01":  # It calls again after the last of them.
         pass
     publisher.send(encode(event[1:], Header(status._replace(leaving=True), hello)))
     assert "node 1 degraded (without 2)" in node.wait().stdout
 
-    for line, expected in zip(site.metrics(1), BAD_MESSAGES, strict=True):
+    for line, expected in zip(site.metrics(1), messages, strict=True):
         assert line["missing"]["2"].startswith(f"it sent {expected.partition(' (')[0]}")
         assert line["weights"] == {"1": 1}
         assert f"rejected a message from 2: it sent {expected.partition(' (')[0]}" in node.stderr

@@ -5,20 +5,32 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from difffl.node.errors import Mistake, printable, suggestion
 from difffl.node.files import read_json
 from difffl.node.topology.identity import run_identity
 from difffl.node.topology.reading import mistakes_in, parse_topology
+from difffl.node.topology.sections import label_key
 from difffl.node.topology.settings import FORMAT, Format, Topology
-from difffl.node.topology.values import Section, Whole, WrongKey, node_id, shown
+from difffl.node.topology.values import Number, Section, Whole, WrongKey, node_id, shown
 from difffl.node.tuning import with_threads
 
 VARIANTS = "variants"
 MAX_VARIANTS = 200
 MAX_SEEDS = 1000
 _SECTIONS = ("algorithm", "training", "data", "link")
+
+_SEED_COUNT: TypeAdapter[int] = TypeAdapter(Annotated[Whole, Field(ge=1, le=MAX_SEEDS)])
+_SCORE: TypeAdapter[float] = TypeAdapter(Annotated[Number, Field(allow_inf_nan=False)])
 
 Settings = dict[str, Any]
 
@@ -27,9 +39,11 @@ def _seeds(given: object) -> object:
     """A count stands for the seeds 0, 1, 2, ..."""
     if isinstance(given, list):
         return given
-    if type(given) is not int or not 0 < given <= MAX_SEEDS:
-        raise ValueError(f"expected a list of seeds, or their count from 1 to {MAX_SEEDS:,}, not {shown(given)}")
-    return list(range(given))
+    try:
+        return list(range(_SEED_COUNT.validate_python(given)))
+    except ValidationError:
+        expected = f"a list of seeds, or their count from 1 to {MAX_SEEDS:,}"
+        raise ValueError(f"expected {expected}, not {shown(given)}") from None
 
 
 class ExperimentFile(Section):
@@ -38,7 +52,19 @@ class ExperimentFile(Section):
     settings: Settings = Field(default_factory=dict)
     variants: Annotated[dict[str, Settings], Field(min_length=1, max_length=MAX_VARIANTS)]
     seeds: Annotated[tuple[Whole, ...], Field(min_length=1, max_length=MAX_SEEDS), BeforeValidator(_seeds)] = (0,)
-    target: Any = None
+    target: Number | str | None = None
+
+    @field_validator("target", mode="plain")
+    @classmethod
+    def _number_or_variant(cls, given: object, info: ValidationInfo) -> float | str | None:
+        names = {label_key(name): node_id(name) for name in info.data.get("variants", ())}
+        if given is None or (isinstance(given, str) and label_key(given) in names):
+            return given and names[label_key(given)]
+        try:
+            return _SCORE.validate_python(given)
+        except ValidationError:
+            hint = suggestion(str(given), names.values())
+            raise ValueError(f"{shown(given)} is neither a number, such as 0.9, nor a variant{hint}") from None
 
     @model_validator(mode="before")
     @classmethod
@@ -60,10 +86,6 @@ class ExperimentFile(Section):
             raise WrongKey("base", f"expected a topology file's path, or a topology, not {shown(self.base)}")
         if len(set(self.seeds)) < len(self.seeds):
             raise WrongKey("seeds", f"{max(self.seeds, key=self.seeds.count)} is given twice")
-        is_number = type(self.target) in (int, float) and abs(self.target) < 1e300
-        if not (self.target is None or is_number or (isinstance(self.target, str) and self.target in self.variants)):
-            hint = suggestion(str(self.target), self.variants)
-            raise WrongKey("target", f"{shown(self.target)} is neither a number, such as 0.9, nor a variant{hint}")
         return self
 
 
@@ -108,11 +130,10 @@ def read_experiment(file: Path, folder: Path, overrides: Mapping[str, Any]) -> E
         topology = _topology(base, base_file, layers)
         run_identity(topology)  # Finds the code files.
         variants[node_id(name)] = with_threads(topology, nodes_here=len(topology.running))
-    target = node_id(spec.target) if isinstance(spec.target, str) else spec.target
     is_classifying = all(each.training.loss == "cross_entropy" for each in variants.values())
-    if is_classifying and isinstance(target, int | float) and not 0 <= target <= 1:
+    if is_classifying and isinstance(spec.target, float) and not 0 <= spec.target <= 1:
         raise Mistake(f"{file}: target: an accuracy runs from 0 to 1; write 90% as 0.9")
-    return Experiment(file, folder, variants, spec.seeds, target)
+    return Experiment(file, folder, variants, spec.seeds, spec.target)
 
 
 def _checked(document: Any, file: Path) -> ExperimentFile:
