@@ -24,6 +24,9 @@ from difffl.node.topology.settings import Topology
 
 Facts = Iterator[tuple[str, str]]
 
+_MOST_FOR_AN_EXACT_DIAMETER = 4 * 10**6
+"""Nodes times edges. It may take a search from every node."""
+
 
 def graph_facts(topology: Topology) -> Facts:
     graph = graph_of(topology)
@@ -31,7 +34,10 @@ def graph_facts(topology: Topology) -> Facts:
     cut = set(nx.articulation_points(graph))
     yield "nodes", str(len(graph))
     yield "edges", f"{graph.number_of_edges()}, {min(degrees)} to {max(degrees)} a node"
-    yield "diameter", str(nx.diameter(graph, usebounds=True))
+    if len(graph) * graph.number_of_edges() <= _MOST_FOR_AN_EXACT_DIAMETER:
+        yield "diameter", str(nx.diameter(graph, usebounds=True))
+    else:
+        yield "diameter", f"at least {nx.approximation.diameter(graph, seed=0)}"
     yield "cut nodes", listing((id for id in topology.by_id if id in cut), most=30) or "none"
 
 

@@ -15,6 +15,8 @@ from difffl.node.link.neighbour import Neighbour, Standing
 from difffl.node.topology.identity import differences
 from difffl.node.topology.sections import Link
 
+_NODES_A_PULSE_SECOND = 30
+
 
 class Phase(Enum):
     JOINING = auto()
@@ -35,7 +37,9 @@ class Plan:
 
     @property
     def hello(self) -> Hello:
-        return Hello(self.terms, self.rounds, min(1.0, self.limits.timeout / 5, self.limits.deadline / 5))
+        # Where many nodes share a few cores, a status a second on every link would take a good part of them.
+        pulse = max(1.0, self.network_size / _NODES_A_PULSE_SECOND)
+        return Hello(self.terms, self.rounds, min(pulse, self.limits.timeout / 5, self.limits.deadline / 5))
 
     @property
     def longest_wait(self) -> float:

@@ -1,6 +1,7 @@
 """The thread that owns a node's sockets. It feeds the exchange and does its bidding, also while the node trains."""
 
 import logging
+import math
 import socket
 import threading
 import time
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 Command = Callable[[float], None]
 
-_PAUSE_SECONDS = 0.1
+_WATCHED_TURN_SECONDS = 0.25
 _QUIET_WAIT_SECONDS = 2.0
 _REPEAT_SECONDS = 60.0
 _MOST_LINES = 60
@@ -38,6 +39,7 @@ class Shell:
         self.accuracy: float | None = None
         """What watchers are told."""
         self._exchange, self._layout, self._wiring = exchange, layout, wiring
+        self._pause_seconds = max(0.1, exchange.plan.hello.pulse / 10)
         self._commands: SimpleQueue[Command | None] = SimpleQueue()
         self._outcomes: SimpleQueue[Outcome | BaseException] = SimpleQueue()
         self._assemblers = {node: Assembler(layout) for node in exchange.neighbours}
@@ -66,7 +68,7 @@ class Shell:
         """The exchange bounds every wait. `pause` runs meanwhile, and may raise to end it."""
         while True:
             try:
-                outcome = self._outcomes.get(timeout=_PAUSE_SECONDS)
+                outcome = self._outcomes.get(timeout=self._pause_seconds)
             except Empty:
                 pause()
                 continue
@@ -125,7 +127,7 @@ class Shell:
                     return
                 command(now)
             self._act(now)
-            ready = poll(self._poller, exchange.turn_seconds)
+            ready = poll(self._poller, min(exchange.turn_seconds, _WATCHED_TURN_SECONDS if self._window else math.inf))
 
     def _listen(self, ready: Ready, now: float) -> None:
         if self._bell.fileno() in ready:
