@@ -13,7 +13,7 @@ from difffl.node.algorithm.metropolis import Metropolis, scale_for
 from difffl.node.algorithm.weights import Contribution
 from difffl.node.topology.reading import parse_topology, read_topology
 
-RECIPE = Correction(beta=0.9, rho=0.9, gamma=0.5)
+RECIPE = Correction(beta=0.85, rho=0.9, gamma=0.5)
 CORRECTED = {"strategy": "corrected"}
 FIG1 = read_topology(REPOSITORY / "topologies/fig1.json").adjacency
 NEARLY_BIPARTITE = [nx.hypercube_graph(4), nx.grid_2d_graph(6, 6, periodic=True), nx.complete_bipartite_graph(25, 25)]
@@ -114,5 +114,5 @@ def test_only_trainable_parameters_are_pushed(site):
         peer.exchange()
         peer.after_step(2)
         peer.after_step(2)
-    assert math.isclose(model[0].bias.item(), 1 + 0.9 * 0.1, rel_tol=1e-6)
+    assert math.isclose(model[0].bias.item(), 1 + 0.85 * 0.15, rel_tol=1e-6)
     assert (model[0].running_mean.item(), model[1].weight.item()) == (1, frozen)

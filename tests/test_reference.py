@@ -47,14 +47,14 @@ def corrected_reference(codec):
     w = np.stack([first_weights().astype(np.float64)] * len(ids))
     c, m, copies = np.zeros_like(w), np.zeros_like(w), None
     for _ in range(ROUNDS):
-        psi = np.stack([adapt(k, *each) for k, *each in zip(ids, w, c + 0.9 * m, strict=True)])
+        psi = np.stack([adapt(k, *each) for k, *each in zip(ids, w, c + 0.85 * m, strict=True)])
         if codec == "none" or copies is None:
             copies = psi
         else:
             scales = np.abs(psi - copies).max((1, 2), keepdims=True) / 7
             copies = copies + np.rint((psi - copies) / scales) * scales
         combined = psi + np.tensordot(mixing, copies, 1) - copies
-        c, m, w = 0.9 * c + 0.5 * (combined - psi), 0.9 * m + 0.1 * (combined - w), combined
+        c, m, w = 0.9 * c + 0.5 * (combined - psi), 0.85 * m + 0.15 * (combined - w), combined
     weights = {k: {j: a for j, a in zip(ids, row, strict=True) if a} for k, row in zip(ids, mixing, strict=True)}
     return dict(zip(ids, w, strict=True)), weights
 

@@ -28,7 +28,7 @@ CENTRALIZED, CORRECTED = "centralized", "corrected"
 GUARD_FACTOR = 3.0
 MAX_LABELS = 100_000
 DEALING = ("samples", "split", "skewed", "classes_per_node", "alpha")
-_CORRECTION = {"weights": "metropolis", "beta": 0.9, "rho": 0.9, "gamma": 0.5}
+_CORRECTION = {"weights": "metropolis", "beta": 0.85, "rho": 0.9, "gamma": 0.5}
 
 
 def _code(text: str) -> str:
