@@ -17,6 +17,14 @@ class Mistake(Failure):
     exit_status = 2
 
 
+class OtherRun(Mistake):
+    """A folder holds a run with other settings."""
+
+    def __init__(self, difference: str, remedy: str = "Choose another folder with --out") -> None:
+        super().__init__(f"{difference}. {remedy}")
+        self.difference = difference
+
+
 class Diverged(Failure):
     """The model is no longer finite."""
 

@@ -46,7 +46,8 @@ class Journal:
             self._tested_round, self._seconds = state["tested_round"], state["seconds"]
             self._saved_progress = self._progress()
             log.info("continuing after round %d", self._peer.round - 1)
-        if last := self._metrics.last:
+        is_rerun = not state and self._folder.model.exists()  # It finished, and its checkpoints were deleted.
+        if (last := self._metrics.last) and not is_rerun:
             # What was sent after the checkpoint has been sent all the same.
             self._peer.bytes_before |= Counter(last.bytes_sent_to)
 

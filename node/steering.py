@@ -23,6 +23,8 @@ class Steering:
         self._enter_round(Drift(zero, zero))
 
     def after_step(self, steps: int) -> None:
+        if steps < 1:
+            raise Mistake(f"peer.after_step takes the number of steps in the whole round, not {steps}")
         self._push = self._push or self._state.spread(self._correction.push(self._drift))
         for parameter, part in self._push:
             parameter.add_(part, alpha=1 / steps)

@@ -44,8 +44,8 @@ def test_the_table_is_that_of_real_launches_and_a_diverging_variant_stops_nothin
     leads = [one - other for one, other in zip(finals["alone"], finals["together"], strict=True)]
     assert float(together["final"]) == pytest.approx(fmean(finals["together"]))
     assert float(together["margin"]) == pytest.approx(4.303 * stdev(finals["together"]) / 3**0.5, rel=1e-3)
-    assert float(alone["lead"]) == pytest.approx(fmean(leads))
-    assert float(alone["lead_margin"]) == pytest.approx(4.303 * stdev(leads) / 3**0.5, rel=1e-3)
+    assert float(alone["difference"]) == pytest.approx(fmean(leads))
+    assert float(alone["difference_margin"]) == pytest.approx(4.303 * stdev(leads) / 3**0.5, rel=1e-3)
     assert (wild["variant"], wild["runs"], wild["final"]) == ("'=wild", "0", "")
     curve = [fmean(result["epochs"][at]["accuracy"] for result in results["together"]) for at in range(4)]
     at = next(at for at, mean in enumerate(curve) if mean >= fmean(finals["alone"]))
@@ -71,8 +71,9 @@ def test_it_continues_where_it_stopped_and_with_more_epochs(site):
     start(site, "--set", "training.epochs=5").wait()
     site.launch("--set", "training.epochs=5")
     assert site.models() == site.models(folder("together", 0))
-    assert [line["epoch"] for line in site.metrics(1, folder("together", 0))] == [1, 2, 3, 4, 5]
-    assert "holds another run" in start(site, "--set", "training.step_size=0.2").wait(2).stderr
+    sent = [[line["bytes_sent"] for line in site.metrics(1, out)] for out in ("run", folder("together", 0))]
+    assert sent[1] == pytest.approx(sent[0], rel=0.2)
+    assert "Rename the variant, or delete" in start(site, "--set", "training.step_size=0.2").wait(2).stderr
 
 
 def test_with_one_seed_all_variants_get_the_same_shards_and_first_model(site):
@@ -87,11 +88,24 @@ def test_with_one_seed_all_variants_get_the_same_shards_and_first_model(site):
     assert losses[0] != pytest.approx(losses[1], rel=1e-5)
 
 
+def test_a_liar_is_left_out_of_the_score_and_a_missing_target_is_explained(site):
+    (site / "lies.py").write_text("def truth(true):\n    return true\n")
+    lying = {"algorithm": {"liars": [3], "lie": "lies.py:truth"}}
+    write(site, {"wild": {"training.step_size": 1e30}, "lying": lying}, seeds=1, target="wild")
+    ended = start(site).wait()
+    nodes = site.result(folder("lying", 0))["nodes"]
+    honest = f"{fmean(nodes[id]['accuracy'] for id in '12'):.2%}"
+    assert honest in ended.stdout
+    assert honest in ended.stderr
+    assert 'There is no target, since no run of "wild"' in ended.stdout
+
+
 def test_a_run_that_fails_is_recorded_and_tried_again(site):
     write(site, {"broken": {"training.schedule": "flaky.py:script"}, "fine": {}}, seeds=1)
     (site / "flaky.py").write_text("def script(round, rounds):\n    return float(open('factor').read())\n")
     assert "FileNotFoundError" in start(site).wait(1).stderr
     assert [row["status"] for row in sheet(site, "runs")] == ["failed", "finished"]
+    assert "FileNotFoundError" in (site / "runs/study/report.html").read_text()
     (site / "factor").write_text("1")
     assert "1 of 2 runs are done" in start(site).wait().stderr
 
@@ -109,6 +123,10 @@ def test_a_run_that_fails_is_recorded_and_tried_again(site):
         ({"variants": {"a": {"training": {"epoch": 1}}}}, 'variant "a": training.epoch: unknown key; did you mean'),
         ({"variants": {"a": {"model": "absent.py:model"}}}, "model: no file"),
         ({"settings": {"training.epochs": 0}}, "settings: training.epochs: must be"),
+        (
+            {"settings": {"algorithm.weights": "constant"}, "variants": {"c": {"algorithm.strategy": "corrected"}}},
+            'settings: algorithm.weights: .* .in variant "c"',
+        ),
         ({"target": 90}, "write 90% as 0.9"),
         ({"target": "togther"}, 'did you mean "together"'),
         ({"base": "absent.json"}, "absent.json: No such file"),

@@ -1,3 +1,4 @@
+import runpy
 import shutil
 from dataclasses import replace
 from itertools import combinations
@@ -58,6 +59,14 @@ def test_a_tiny_step_size_or_a_huge_update_does_not_take_over_the_gradient(step_
     assert angles(GUARD.screen(heard[0], heard))[0] < 0.01
 
 
+@pytest.mark.parametrize("lie", ["backwards", "noise", "constant", "inflated"])
+def test_the_shipped_lies_take_a_model_with_buffers(lie):
+    true = Contribution("1", 100, 0.1, psi=torch.arange(5.0), delta=torch.ones(3))
+    told = runpy.run_path(REPOSITORY / "experiments/beyond/lies.py")[lie](true)
+    assert (told.psi.shape, told.delta.shape) == ((5,), (3,))
+    assert not told.psi.equal(true.psi)
+
+
 def lying(site, lie, **algorithm):
     shutil.copy(REPOSITORY / "experiments/beyond/lies.py", site.folder)
     algorithm |= {"liars": [5], "lie": f"lies.py:{lie}"}
@@ -68,7 +77,10 @@ def test_one_liar_ruins_the_network_unless_the_guard_is_on(site):
     lying(site, "backwards", weights="constant")
     site.launch(out="open")
     assert site.result("open")["accuracy"] < 0.5
-    launch = site.launch("--set", "algorithm.guard=true")
+    launch = site.launch("--set", "algorithm.guard=True", env={"DIFFFL_NO_REPORT": ""})
+    faults = (site / "run/report/faults.csv").read_text(encoding="utf-8-sig")
+    assert '"5","liar"' in faults
+    assert faults.count('"5","left out"') == faults.count("left out") == 4
     assert site.result()["accuracy"] > 0.85
     assert "the guard leaves out 5" in launch.stderr
     for id in "1234":

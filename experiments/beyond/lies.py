@@ -9,13 +9,13 @@ from difffl import Contribution
 
 def backwards(true: Contribution) -> Contribution:
     """w − 10δ: ten steps the wrong way."""
-    return replace(true, psi=true.psi - 11 * true.delta, delta=-10 * true.delta)
+    return replace(true, psi=true.psi - 11 * _step(true), delta=-10 * true.delta)
 
 
 def noise(true: Contribution) -> Contribution:
     """Its model with noise as large as the weights themselves."""
     added = torch.randn_like(true.psi) * true.psi.std()
-    return replace(true, psi=true.psi + added, delta=true.delta + added)
+    return replace(true, psi=true.psi + added, delta=true.delta + added[: len(true.delta)])
 
 
 def constant(true: Contribution) -> Contribution:
@@ -24,4 +24,9 @@ def constant(true: Contribution) -> Contribution:
 
 def inflated(true: Contribution) -> Contribution:
     """It claims a million times its samples, and sends back the model that it got, untrained."""
-    return replace(true, samples=true.samples * 10**6, psi=true.psi - true.delta)
+    return replace(true, samples=true.samples * 10**6, psi=true.psi - _step(true))
+
+
+def _step(true: Contribution) -> torch.Tensor:
+    """δ, with zeros for the buffers that ψ ends with."""
+    return torch.nn.functional.pad(true.delta, (0, len(true.psi) - len(true.delta)))

@@ -40,7 +40,7 @@ def experiment(files: tuple[Path, ...], out: Path | None, assignments: tuple[str
     is_complete = True
     for each, pending in [(each, pending_trials(each)) for each in experiments]:
         run_trials(each, pending, stop)
-        is_complete &= _conclude(each)
+        is_complete &= _conclude(each, stop)
         if stop.is_requested:
             break
     if stop.is_requested or not is_complete:
@@ -49,12 +49,13 @@ def experiment(files: tuple[Path, ...], out: Path | None, assignments: tuple[str
         raise SystemExit(1)
 
 
-def _conclude(experiment: "Experiment") -> bool:
+def _conclude(experiment: "Experiment", stop: Stop) -> bool:
     """Whether every run has ended for good."""
     from difffl.launcher.experiment.showing import show_table, write_page
     from difffl.launcher.experiment.summary import summarise
 
     summary = summarise(experiment)
-    show_table(summary)
-    click.echo(f"\nreport: {write_page(experiment, summary)}")
+    show_table(experiment, summary)
+    if not stop.is_requested:
+        click.echo(f"\nreport: {write_page(experiment, summary)}")
     return summary.is_complete

@@ -46,7 +46,7 @@ def _page(folders: tuple[Path, ...], out: Path | None) -> Path:
         return (out.resolve().parent if is_nodes(out) else out) / PAGE
     if out.suffix.lower() in (".html", ".htm") and not out.is_dir():
         file = out
-    elif out.is_file():
+    elif out.is_file() or (out.suffix.lower() in (".pdf", ".png", ".csv") and not out.is_dir()):
         raise Mistake(f"--out {out}: expected a folder, or a name that ends in .html")
     else:
         file = out / PAGE

@@ -103,6 +103,8 @@ class Experiment:
     file: Path
     folder: Path
     variants: dict[str, Topology]
+    changes: dict[str, Settings]
+    """How each variant differs from the base."""
     seeds: tuple[int, ...]
     target: float | str | None
     """A score, or the variant whose final score it is."""
@@ -120,20 +122,26 @@ def read_experiment(file: Path, folder: Path, overrides: Mapping[str, Any]) -> E
     spec = _checked(read_json(file), file)
     base_file = file.parent / spec.base.replace("\\", "/") if isinstance(spec.base, str) else file
     base = read_json(base_file) if isinstance(spec.base, str) else spec.base
-    common, variants = _dotted(spec.settings), {}
+    common, variants, changes = _dotted(spec.settings), {}, {}
     for name, settings in spec.variants.items():
+        variant = f"variant {shown(name)}"
         layers = {
             f"{file}: settings:": common,
-            f"{file}: variant {shown(name)}:": _dotted(settings),
+            f"{file}: {variant}:": _dotted(settings),
             "--set": overrides,
         }
-        topology = _topology(base, base_file, layers)
+        try:
+            topology = _topology(base, base_file, layers)
+        except Mistake as error:
+            # The key that is blamed may be another layer's, and wrong only beside this variant's.
+            raise Mistake(str(error) if variant in str(error) else f"{error} (in {variant})") from None
+        changes[node_id(name)] = common | _dotted(settings) | dict(overrides)
         run_identity(topology)  # Finds the code files.
         variants[node_id(name)] = with_threads(topology, nodes_here=len(topology.running))
     is_classifying = all(each.training.loss == "cross_entropy" for each in variants.values())
     if is_classifying and isinstance(spec.target, float) and not 0 <= spec.target <= 1:
         raise Mistake(f"{file}: target: an accuracy runs from 0 to 1; write 90% as 0.9")
-    return Experiment(file, folder, variants, spec.seeds, spec.target)
+    return Experiment(file, folder, variants, changes, spec.seeds, spec.target)
 
 
 def _checked(document: Any, file: Path) -> ExperimentFile:

@@ -8,8 +8,9 @@ from statistics import fmean
 from difffl.launcher.display import plain_console
 from difffl.launcher.experiment.plan import VARIANTS, Experiment, Trial
 from difffl.launcher.launching import Crew, Run, is_over, launch_run
+from difffl.launcher.results import Result, gather
 from difffl.launcher.supervision import Supervisor
-from difffl.node.errors import Mistake
+from difffl.node.errors import Failure, Mistake, OtherRun
 from difffl.node.files import writing
 from difffl.node.stopping import Stop
 from difffl.node.storage.folder import NodeFolder, locked, refuse_other_files
@@ -21,11 +22,20 @@ def pending_trials(experiment: Experiment) -> list[Trial]:
     """Refuses a folder that holds anything else."""
     if not (experiment.folder / VARIANTS).is_dir():
         refuse_other_files(experiment.folder)
-    return [
-        trial
-        for trial in experiment.trials()
-        if not is_over(Run(trial.topology, run_identity(trial.topology), trial.folder)) and not has_diverged(trial)
-    ]
+    return [trial for trial in experiment.trials() if not _is_over(trial)]
+
+
+def _is_over(trial: Trial) -> bool:
+    try:
+        return is_over(Run(trial.topology, run_identity(trial.topology), trial.folder)) or has_diverged(trial)
+    except OtherRun as error:
+        raise OtherRun(error.difference, f"Rename the variant, or delete {trial.folder.parent}") from None
+
+
+def honest_result(trial: Trial) -> Result:
+    topology = trial.topology
+    honest = [id for id in topology.running if id not in (topology.algorithm.liars or ())]
+    return gather(trial.folder, honest or topology.running, topology.training.epochs)
 
 
 def has_diverged(trial: Trial) -> bool:
@@ -45,7 +55,7 @@ def run_trials(experiment: Experiment, pending: Sequence[Trial], stop: Stop) -> 
         for at, trial in enumerate(pending, 1):
             name, started = f"{trial.variant}, seed {trial.topology.seed}", time.monotonic()
             try:
-                news = _launch(trial, stop, is_quiet=not console.is_interactive)
+                news, failure = _launch(trial, stop, is_quiet=not console.is_interactive)
             except Mistake as mistake:
                 raise Mistake(f"{name}: {mistake}") from None
             if stop.is_requested:
@@ -54,9 +64,11 @@ def run_trials(experiment: Experiment, pending: Sequence[Trial], stop: Stop) -> 
             left = f", about {_time_for(pending[at:], seconds)} left" if pending[at:] else ""
             place = f"[{total - len(pending) + at}/{total}]"
             console.print(f"{place} {name}: {news}  ({seconds[trial.variant][-1]:.0f} s{left})", soft_wrap=True)
+            if failure:
+                console.print(str(failure), soft_wrap=True)
 
 
-def _launch(trial: Trial, stop: Stop, is_quiet: bool) -> str:
+def _launch(trial: Trial, stop: Stop, is_quiet: bool) -> tuple[str, Failure | None]:
     with long_lived():
         from difffl.launcher.local import LocalCrew
 
@@ -69,8 +81,8 @@ def _launch(trial: Trial, stop: Stop, is_quiet: bool) -> str:
     if result.is_complete or has_diverged(trial):
         _drop_checkpoints(trial)
     if result.is_complete:
-        return result.headline()
-    return "diverged" if has_diverged(trial) else f"{result.status}: {failure or 'a node was lost'}"
+        return honest_result(trial).headline(), None
+    return "diverged" if has_diverged(trial) else result.status, failure
 
 
 def _drop_checkpoints(trial: Trial) -> None:

@@ -1,5 +1,6 @@
 """An experiment's summary on the terminal, and as a page with its figures."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -8,14 +9,16 @@ from matplotlib.figure import Figure
 
 from difffl.launcher.display import new_table, plain_console
 from difffl.launcher.experiment.plan import Experiment
-from difffl.launcher.experiment.summary import Point, Summary, Variant
-from difffl.launcher.experiment.tables import sheets, table
+from difffl.launcher.experiment.summary import Point, Summary
+from difffl.launcher.experiment.tables import changes, errors, notes, sheets, table
 from difffl.launcher.report.background import PAGE
 from difffl.launcher.report.curves import Band, Curve, Scale, draw_curves
-from difffl.launcher.report.figures import size
+from difffl.launcher.report.figures import GREY, size
 from difffl.launcher.report.page import Chart, Part, Section
 from difffl.launcher.report.publishing import publish
 from difffl.launcher.report.scores import score_scale
+
+Span = tuple[float, float]
 
 _CLOSE = 0.06
 """How far below the leading variants' final accuracies the close-up reaches."""
@@ -26,52 +29,73 @@ _METHOD = (
 )
 
 
-def show_table(summary: Summary) -> None:
+def show_table(experiment: Experiment, summary: Summary) -> None:
     shown = table(summary)
     printed = new_table(*shown.columns[:2], numeric=shown.columns[2:])
     for row in shown.rows:
         printed.add_row(*row)
-    plain_console().print(printed)
+    for each in (printed, *notes(experiment, summary)):
+        plain_console().print(each)
 
 
 def write_page(experiment: Experiment, summary: Summary) -> Path:
-    parts: list[Part] = [table(summary), _METHOD, *_charts(summary), *sheets(summary)]
+    parts: list[Part] = [table(summary), *notes(experiment, summary), _METHOD, *_charts(summary)]
+    parts += [Section("Errors", errors(summary)), Section("Variants", [changes(experiment)])]
+    parts.append(Section("The numbers", sheets(summary)))
     publish(Section(experiment.file.stem, parts), file := experiment.folder / PAGE)
     return file
 
 
 def _charts(summary: Summary) -> Iterator[Chart]:
-    y, curves = score_scale(summary.score), [variant.curve for variant in summary.variants]
+    curves = [variant.curve for variant in summary.variants]
     if not any(curves):
         return
-    by_epoch = [_curve(*each, lambda point: point.epoch) for each in zip(summary.variants, curves, strict=True)]
-    draw = partial(draw_curves, by_epoch, Scale("epoch"), y)
-    yield Chart("by-epoch", "The mean over seeds, in its 95% confidence band.", draw)
+    caption = "The mean over seeds, in its 95% confidence band."
+    caption += "" if summary.target is None else " The dotted line is the target."
+    by_epoch = partial(_draw, summary, curves, Scale("epoch"), lambda point: point.epoch)
+    yield Chart("by-epoch", caption, by_epoch)
     if summary.score == "accuracy" and (span := _close_up(curves)):
-        yield Chart("close-up", "The same, close to the variants that end highest.", partial(_within, draw, *span))
+        yield Chart("close-up", "The same, close to the variants that end highest.", partial(by_epoch, span))
     sending = [curve if curve and curve[-1].bytes_per_node else [] for curve in curves]
     if any(sending):
-        by_bytes = [_curve(*each, lambda p: p.bytes_per_node) for each in zip(summary.variants, sending, strict=True)]
-        draw = partial(draw_curves, by_bytes, Scale("bytes sent per node", size, may_be_logarithmic=True), y)
-        yield Chart("by-bytes", "Against the bytes that a node had sent over all its links, on average.", draw)
+        x = Scale("bytes sent per node", size, may_be_logarithmic=True)
+        by_bytes = partial(_draw, summary, sending, x, lambda point: point.bytes_per_node)
+        yield Chart("by-bytes", "Against the bytes that a node had sent over all its links, on average.", by_bytes)
 
 
-def _curve(variant: Variant, points: list[Point], x: Callable[[Point], float]) -> Curve:
+def _draw(
+    summary: Summary, curves: list[list[Point]], scale: Scale, x: Callable[[Point], float], span: Span | None = None
+) -> Figure:
+    drawn = [_curve(variant.name, points, x) for variant, points in zip(summary.variants, curves, strict=True)]
+    figure = draw_curves(drawn, scale, score_scale(summary.score))
+    axes = figure.axes[0]
+    if summary.target is not None:
+        axes.axhline(summary.target, color=GREY, linestyle=":", linewidth=1)
+    axes.set_ylim(span or _around_the_means(summary, curves, axes.get_ylim()))
+    return figure
+
+
+def _curve(name: str, points: list[Point], x: Callable[[Point], float]) -> Curve:
     means, margins = [each.score.mean for each in points], [each.score.margin or 0 for each in points]
     low, high = ([mean + sign * margin for mean, margin in zip(means, margins, strict=True)] for sign in (-1, 1))
-    return Curve(variant.name, [x(each) for each in points], means, [Band(low, high)] if any(margins) else [])
+    return Curve(name, [x(each) for each in points], means, [Band(low, high)] if any(margins) else [])
 
 
-def _close_up(curves: list[list[Point]]) -> tuple[float, float] | None:
-    """None where it would show little more than the whole figure does."""
+def _around_the_means(summary: Summary, curves: list[list[Point]], whole: Span) -> Span:
+    """With few seeds the bands are wide enough to flatten the curves, and reach scores that cannot be."""
+    shown = [point.score.mean for curve in curves for point in curve]
+    shown += [] if summary.target is None else [summary.target]
+    room = (max(shown) - min(shown)) / 4 or math.inf
+    bottom, top = max(whole[0], min(shown) - room), min(whole[1], max(shown) + room)
+    bottom = max(bottom, min(shown) / 2) if min(shown) > 0 else bottom
+    return bottom, min(top, 1.005) if summary.score == "accuracy" else top
+
+
+def _close_up(curves: list[list[Point]]) -> Span | None:
+    """None where it would show little more than the whole figure does, or one variant of several."""
     means = [point.score.mean for curve in curves for point in curve]
     finals = [curve[-1].score.mean for curve in curves if curve]
-    bottom = min(final for final in finals if final > max(finals) - 2 * _CLOSE) - _CLOSE
-    top = max(means) + _CLOSE / 10
-    return (bottom, top) if top - min(means) > 2 * (top - bottom) and max(map(len, curves)) > 1 else None
-
-
-def _within(draw: Callable[[], Figure], bottom: float, top: float) -> Figure:
-    figure = draw()
-    figure.axes[0].set_ylim(bottom, top)
-    return figure
+    leading = [final for final in finals if final > max(finals) - 2 * _CLOSE]
+    bottom, top = min(leading) - _CLOSE, max(means) + _CLOSE / 10
+    is_telling = top - min(means) > 2 * (top - bottom) and len(leading) >= min(2, len(finals))
+    return (bottom, top) if is_telling else None

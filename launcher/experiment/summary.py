@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from difffl.launcher.experiment.estimates import Estimate, estimate
 from difffl.launcher.experiment.plan import Experiment, Trial
-from difffl.launcher.experiment.running import has_diverged
+from difffl.launcher.experiment.running import has_diverged, honest_result
 from difffl.launcher.results import Result, gather
 
 _SCORES = ("accuracy", "rmse", "mae", "loss")
@@ -29,6 +29,7 @@ class Attempt:
     status: str
     curve: list[Point]
     missed_rounds: int
+    error: str | None
 
     @property
     def counts(self) -> bool:
@@ -78,7 +79,7 @@ class Summary:
 
 
 def summarise(experiment: Experiment) -> Summary:
-    results = [(trial, _gather_honest(trial)) for trial in experiment.trials()]
+    results = [(trial, honest_result(trial)) for trial in experiment.trials()]
     score = _common_score(result for _, result in results)
     attempts: dict[str, list[Attempt]] = {name: [] for name in experiment.variants}
     for trial, result in results:
@@ -90,25 +91,24 @@ def summarise(experiment: Experiment) -> Summary:
     return Summary(score, target, list(variants.values()))
 
 
-def _gather_honest(trial: Trial) -> Result:
-    topology = trial.topology
-    honest = [id for id in topology.running if id not in (topology.algorithm.liars or ())]
-    return gather(trial.folder, honest or topology.running, topology.training.epochs)
-
-
 def _common_score(results: Iterable[Result]) -> str:
     named = [result.named() for result in results if result.is_complete]
     return next((score for score in _SCORES if all(score in each for each in named)), "loss")
 
 
 def _attempt(trial: Trial, result: Result, score: str) -> Attempt:
-    status = "diverged" if has_diverged(trial) else result.status if trial.folder.exists() else "not run"
+    everyone = gather(trial.folder, trial.topology.running, trial.topology.training.epochs).nodes
+    error = next((f"node {id}: {node.error.splitlines()[-1]}" for id, node in everyone.items() if node.error), None)
+    if has_diverged(trial) or error:
+        status = "diverged" if has_diverged(trial) else "failed"
+    else:
+        status = result.status if result.is_complete else "to do"
     curve = [
         Point(each.epoch, each.round, each.bytes_per_node, Estimate(each.named()[score], None))
         for each in result.epochs
         if score in each.named()
     ]
-    return Attempt(trial.topology.seed, status, curve, sum(node.missed_rounds for node in result.nodes.values()))
+    return Attempt(trial.topology.seed, status, curve, sum(node.missed_rounds for node in everyone.values()), error)
 
 
 def _mean(points: Sequence[Point]) -> Point:

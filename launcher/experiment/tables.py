@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from difffl.launcher.experiment.estimates import Estimate
+from difffl.launcher.experiment.plan import Experiment
 from difffl.launcher.experiment.summary import Point, Summary, Variant
 from difffl.launcher.report.figures import size
 from difffl.launcher.report.page import Table
 from difffl.launcher.report.sheets import Cell, Sheet
 from difffl.node.storage.metrics import score_text
+from difffl.node.topology.values import shown
 
 
 def table(summary: Summary) -> Table:
@@ -20,11 +22,35 @@ def table(summary: Summary) -> Table:
     return Table(columns, rows, numeric=range(2, len(columns)))
 
 
+def notes(experiment: Experiment, summary: Summary) -> Iterator[str]:
+    """Why a column is empty."""
+    first, *others = summary.variants
+    if others and not first.finals:
+        yield f'No variant is compared with "{first.name}", the first, since none of its runs reached the last round.'
+    if experiment.target is not None and summary.target is None:
+        yield f'There is no target, since no run of "{experiment.target}" reached the last round.'
+
+
+def errors(summary: Summary) -> list[Table]:
+    runs = ((variant.name, run) for variant in summary.variants for run in variant.attempts)
+    rows = [(name, str(run.seed), run.error) for name, run in runs if run.error]
+    return [Table(["variant", "seed", "error"], rows)] if rows else []
+
+
+def changes(experiment: Experiment) -> Table:
+    rows = [
+        (name, "\n".join(f"{key} = {shown(value)}" for key, value in settings.items()) or "none")
+        for name, settings in experiment.changes.items()
+    ]
+    return Table(["variant", "changes to the base"], rows)
+
+
 def sheets(summary: Summary) -> list[Sheet]:
     reached = ["rounds_to_target", "bytes_to_target"]
+    final = ["variant", "runs", "score", "final", "margin", "difference", "difference_margin", "target"]
     point = ["epoch", "round", "bytes_per_node"]
     return [
-        Sheet("summary", ["variant", "runs", "final", "margin", "lead", "lead_margin", *reached], _finals(summary)),
+        Sheet("summary", [*final, *reached], _finals(summary)),
         Sheet("curves", ["variant", *point, "mean", "margin"], _curves(summary)),
         Sheet("runs", ["variant", "seed", "status", "missed_rounds", "final", *reached], _runs(summary)),
         Sheet("run-epochs", ["variant", "seed", *point, summary.score], _run_epochs(summary)),
@@ -63,7 +89,7 @@ def _finals(summary: Summary) -> Iterator[list[Cell]]:
     for each in summary.variants:
         curve, unknown = each.curve, (None, None)
         final, lead = curve[-1].score if curve else unknown, each.lead_over(summary.variants[0]) or unknown
-        yield [each.name, len(each.finals), *final, *lead, *_reaching(summary, curve)]
+        yield [each.name, len(each.finals), summary.score, *final, *lead, summary.target, *_reaching(summary, curve)]
 
 
 def _curves(summary: Summary) -> Iterator[list[Cell]]:
@@ -83,4 +109,5 @@ def _runs(summary: Summary) -> Iterator[list[Cell]]:
 def _run_epochs(summary: Summary) -> Iterator[list[Cell]]:
     for variant in summary.variants:
         for run in variant.attempts:
-            yield from ([variant.name, run.seed, *point[:3], point.score.mean] for point in run.curve)
+            for point in run.curve:
+                yield [variant.name, run.seed, point.epoch, point.round, point.bytes_per_node, point.score.mean]

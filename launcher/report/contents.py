@@ -76,6 +76,8 @@ def _method(run: RunHistory) -> str:
     method = topology.algorithm.strategy.capitalize()
     if run.exchanges:
         method += f" with {Path(topology.algorithm.weights).name} weights over {counted(run.links, 'link')}"
+        method += f", sent as {topology.link.codec}" if topology.link.codec != "none" else ""
+        method += ", with the guard on" if topology.algorithm.guard else ""
     else:
         method += " training, with no exchange"
     split = f", split {topology.data.split}" if topology.data.is_dealt else ""

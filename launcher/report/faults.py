@@ -13,6 +13,7 @@ _WORDS = {
     "failed": "Failed",
     "unknown": "No folder of it is here",
     "interrupted": "Stopped before the last round, or still running",
+    "liar": "Told to lie (algorithm.liars)",
     "left out": "Left out by the guard against bad neighbours",
     "missing": "Missing from a neighbour's last round",
     "unheard": "Not heard from in time",
@@ -71,7 +72,9 @@ def _known_to(node: NodeHistory, run: RunHistory) -> Iterator[Fault]:
     yield from (Fault(node.id, "unreadable", detail=what) for what in node.damage)
     if node.missed_rounds:
         yield Fault(node.id, "missed rounds", times=node.missed_rounds)
-    if node.last:
+    if node.id in (run.topology.algorithm.liars or ()):
+        yield Fault(node.id, "liar", detail=run.topology.algorithm.lie)
+    elif node.last:  # Whom a liar leaves out says nothing about them.
         yield from (Fault(other, "left out", node.id, times) for other, times in node.last.left_out.items() if times)
     if latest := node.last if node.last and not (record and record.rounds >= node.last.round) else record:
         yield from (Fault(other, "missing", node.id, detail=why) for other, why in latest.missing.items())

@@ -65,7 +65,8 @@ def _checked(folder: Path) -> Path:
     if not folder.is_dir():
         raise Mistake(f"{folder}: {'a file, not a folder' if folder.exists() else 'no such folder'}")
     if not _node_folders(folder) and not ((folder / NODES).is_dir() and (folder / TOPOLOGY).is_file()):
-        hint = f"; for the runs inside it, name {folder / '*'}" if any(folder.glob(f"*/{NODES}")) else ""
+        inside = next((each for each in ("*", "variants/*/*") if any(folder.glob(f"{each}/{NODES}"))), None)
+        hint = f"; for the runs inside it, name {folder / inside}" if inside else ""
         raise Mistake(f"{folder} holds no run: it has neither {NODES}/<id>/status.json nor a node's own files{hint}")
     return folder.resolve()
 

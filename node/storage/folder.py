@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from difffl.node.errors import Mistake, listing
+from difffl.node.errors import Mistake, OtherRun, listing
 from difffl.node.files import read_json, replace_text, writing
 from difffl.node.storage.record import FORMAT, Record
 from difffl.node.topology.identity import Identity, differences
@@ -68,7 +68,7 @@ class NodeFolder:
             differing = f"training.epochs is {training.epochs} here and {record.epochs} there, and it is past that"
         if differing:
             where = f"{self.run} holds another run, as node {self.id}'s folder shows"
-            raise Mistake(f"{where}: {differing}. Choose another folder with --out")
+            raise OtherRun(f"{where}: {differing}")
         return record
 
     @contextmanager

@@ -80,7 +80,7 @@ _SOURCE = code_or_one_of("mnist", also=(torchvision_name, is_path), like='"torch
 
 
 def _guard_factor(given: object) -> object:
-    return {True: GUARD_FACTOR, False: None}[given] if isinstance(given, bool) else given
+    return {"true": GUARD_FACTOR, "false": None}.get(str(given).strip().lower(), given)
 
 
 class Algorithm(Section):
