@@ -20,7 +20,8 @@ class Epoch(Scores, Place):
     """The means over the nodes that tested in this epoch."""
 
     nodes: int
-    bytes_per_node: float
+    bytes_per_node: float = Field(0, exclude=True)
+    """Not in result.json, whose epochs are the same on every run: signs of life count too."""
 
 
 class _Standing(BaseModel):

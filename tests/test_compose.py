@@ -62,6 +62,7 @@ def test_all_finish_though_one_is_killed_and_another_cut_off_for_a_while(site, p
     assert result["accuracy"] > 0.8
     assert f"epoch 20/20  mean accuracy {result['accuracy']:.2%}" in project.output
     assert project.inspect("report")["State"]["ExitCode"] == 0
+    assert "Died and was restarted" in (site / project.out / "report.html").read_text()
 
 
 def test_stop_and_up_continue_the_run_to_the_bytes_of_a_local_launch(site, project):
