@@ -19,7 +19,7 @@ class Attendance:
     left_out: dict[str, int] = field(default_factory=dict)
     """How many rounds the guard has left each neighbour out of."""
 
-    def note(self, round: int, missing: dict[str, str], skipped: int = 0) -> None:
+    def note(self, round: int, missing: dict[str, str], left_out: Iterable[str], skipped: int = 0) -> None:
         for node, why in missing.items():
             self.missed_by[node] = self.missed_by.get(node, 0) + 1
             if node not in self.missing:
@@ -29,9 +29,7 @@ class Attendance:
                 log.warning("%s is back in round %d", node, round)
         self.missing = missing
         self.missed_rounds += skipped or bool(missing)
-
-    def note_left_out(self, round: int, nodes: Iterable[str]) -> None:
-        for node in nodes:
+        for node in left_out:
             if node not in self.left_out:
                 log.warning("round %d: the guard leaves out %s, whose model is far from the others'", round, node)
             self.left_out[node] = self.left_out.get(node, 0) + 1

@@ -11,7 +11,7 @@ from difffl.node.errors import Diverged
 from difffl.node.learning.shared_state import SharedState
 from difffl.node.link.codecs import CODECS
 from difffl.node.link.layout import Layout
-from difffl.node.link.messages import Numbers, Snapshot, is_sound
+from difffl.node.link.messages import Snapshot, is_sound
 from difffl.node.seeds import generator
 from difffl.node.topology.settings import Topology
 
@@ -39,7 +39,7 @@ def as_sent(snapshot: Snapshot, previous: Snapshot | None, layout: Layout, seed:
     assert previous.round == snapshot.round - 1
     change = layout.change(previous.numbers, numbers)
     sent = replace(snapshot, numbers=layout.changed(previous.numbers, change), change=change)
-    require_sound(sent.numbers, sent.round, sent.step_size)
+    require_sound(sent)
     return sent
 
 
@@ -48,10 +48,10 @@ def contribution(node: str, snapshot: Snapshot, layout: Layout) -> Contribution:
     return Contribution(node, snapshot.samples, snapshot.step_size, numbers[:end], numbers[end:])
 
 
-def require_sound(numbers: Numbers, round: int, step_size: float) -> None:
-    if not is_sound(numbers):
-        hint = f"try a smaller step size than {step_size:g} (training.step_size)"
-        raise Diverged(f"training diverged in round {round}: the model is no longer finite; {hint}")
+def require_sound(snapshot: Snapshot) -> None:
+    if not is_sound(snapshot.numbers):
+        hint = f"try a smaller step size than {snapshot.step_size:g} (training.step_size)"
+        raise Diverged(f"training diverged in round {snapshot.round}: the model is no longer finite; {hint}")
 
 
 def _coordinates(layout: Layout, seed: int, round: int) -> np.ndarray:

@@ -55,7 +55,7 @@ def _charts(summary: Summary) -> Iterator[Chart]:
     by_epoch = partial(_draw, summary, curves, Scale("epoch"), lambda point: point.epoch)
     yield Chart("by-epoch", caption, by_epoch)
     if summary.score == "accuracy" and (span := _close_up(curves)):
-        yield Chart("close-up", "The same, close to the variants that end highest.", partial(by_epoch, span))
+        yield Chart("close-up", "The same, enlarged where the highest variants end.", partial(by_epoch, span))
     sending = [curve if curve and curve[-1].bytes_per_node else [] for curve in curves]
     if any(sending):
         x = Scale("bytes sent per node", size, may_be_logarithmic=True)

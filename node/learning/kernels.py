@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_LEAST_PRODUCTS = 2**20
+_LEAST_PRODUCTS = 2**18
 """Below this many multiplications, calling oneDNN costs more than it saves."""
 
 
