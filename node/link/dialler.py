@@ -18,6 +18,8 @@ from difffl.node.topology.settings import Node
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 1.0
 _VERDICT_SECONDS = 0.5
 _MESSAGES_A_TURN = 64
+_MESSAGES_QUEUED = 16
+"""More would be a second copy of a large snapshot. The rest wait at the publisher, which drops none."""
 
 _HANDSHAKE_FAILURES = {
     zmq.Event.HANDSHAKE_FAILED_AUTH: "key not accepted: our public_key is not in its file",
@@ -119,7 +121,7 @@ class Dialler:
             return self._hang_up(Trouble(why), now)
         board = self._board
         self.socket = board.context.socket(zmq.SUB)
-        self.socket.maxmsgsize, self.socket.rcvhwm = MAX_FRAME_BYTES, _MESSAGES_A_TURN
+        self.socket.maxmsgsize, self.socket.rcvhwm = MAX_FRAME_BYTES, _MESSAGES_QUEUED
         self.socket.reconnect_ivl = 3_600_000
         self.socket.subscribe(new_topic(board.caller))
         self._monitor = self.socket.get_monitor_socket(addr=f"inproc://monitor-{os.urandom(8).hex()}")
