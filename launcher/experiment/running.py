@@ -78,11 +78,10 @@ def _launch(trial: Trial, stop: Stop, is_quiet: bool) -> tuple[str, Failure | No
     result, failure = launch_run(trial.topology, trial.folder, make_crew, stop, is_quiet)
     if isinstance(failure, Mistake):
         raise failure
-    if result.is_complete or has_diverged(trial):
-        _drop_checkpoints(trial)
-    if result.is_complete:
-        return honest_result(trial).headline(), None
-    return "diverged" if has_diverged(trial) else result.status, failure
+    if not (result.is_complete or has_diverged(trial)):
+        return result.status, failure
+    _drop_checkpoints(trial)
+    return (honest_result(trial).headline(), None) if result.is_complete else ("diverged", failure)
 
 
 def _drop_checkpoints(trial: Trial) -> None:

@@ -99,8 +99,10 @@ def _common_score(results: Iterable[Result]) -> str:
 def _attempt(trial: Trial, result: Result, score: str) -> Attempt:
     everyone = gather(trial.folder, trial.topology.running, trial.topology.training.epochs).nodes
     error = next((f"node {id}: {node.error.splitlines()[-1]}" for id, node in everyone.items() if node.error), None)
-    if has_diverged(trial) or error:
-        status = "diverged" if has_diverged(trial) else "failed"
+    if has_diverged(trial):
+        status = "diverged"
+    elif error:
+        status = "failed"
     else:
         status = result.status if result.is_complete else "to do"
     curve = [
