@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import IO
 
 import cloudpickle
@@ -33,7 +33,7 @@ class DelegatedCrew:
     def __init__(self) -> None:
         self.failure: Failure | None = None
         self.active: Sequence[str] = []
-        self._reports: SimpleQueue[_Report] = SimpleQueue()
+        self._reports: Queue[_Report] = Queue()
 
     @contextmanager
     def start(self, run: Run) -> Iterator[None]:

@@ -91,12 +91,15 @@ class LocalCrew:
                 if news:
                     yield news
         if self._supervisor.is_stopping:
-            # Again on each turn, since a node that is only starting can miss it.
-            for child in children:
-                child.process.kill() if time.monotonic() > self._supervisor.kill_at else child.process.terminate()
+            self._signal_all()  # Again on each turn, since a node that is only starting can miss it.
 
     def stop(self) -> None:
         self._supervisor.stop()
+        self._signal_all()
+
+    def _signal_all(self) -> None:
+        for child in self._children.values():
+            child.process.kill() if time.monotonic() > self._supervisor.kill_at else child.process.terminate()
 
     def _start(self, id: str) -> None:
         report, reporting = multiprocessing.Pipe(duplex=False)

@@ -168,3 +168,20 @@ def test_a_peer_says_when_it_is_misused(site):
         difffl.Peer(site / "net.json", 1, task.model(), samples=5, key=site / "keys/1.key").exchange()
     with pytest.raises(difffl.Mistake, match='no id "3"; it has 1, 2'):
         difffl.Peer(site / "net.json", 3, task.model(), samples=5)
+
+
+SIGNALLED_IN_A_WAIT = """
+import signal, sys, time, difffl, tiny
+# The handler returns only after the wait's own time is up.
+signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.3))
+pauses = [lambda: signal.setitimer(signal.ITIMER_REAL, 0.01), sys.exit]
+peer = difffl.Peer("net.json", 1, tiny.model(), samples=10)
+peer.pause = lambda: pauses.pop(0)()
+with peer:
+    pass
+"""
+
+
+def test_a_waiting_node_still_looks_up_after_a_signal_that_came_at_a_bad_moment(site):
+    site.wire(tiny(2, link={"join_timeout": 10}))
+    site.run("python", "-c", SIGNALLED_IN_A_WAIT, fresh=True)

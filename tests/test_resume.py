@@ -39,18 +39,26 @@ def learning_curves(site, out):
     return [[(line["epoch"], line["loss"], line["weights"]) for line in site.metrics(id, out)] for id in "1234"]
 
 
+def is_stopped(site, id):
+    return not (site / f"run/nodes/{id}/pid").exists()
+
+
 @pytest.mark.usefixtures("every_method")
 def test_a_run_stopped_again_and_again_ends_with_the_bytes_of_one_never_stopped(site):
     stateful(site, epochs=40, local_steps=8)
-    site.hold(1, 80)
     for stop, round in enumerate([2, 11, 23, 34, 47, 60]):
+        held, neighbour = [(1, 2), (2, 3), (3, 4), (4, 3)][stop % 4]
         site.forget_rounds()
+        site.hold(held, round)
         launch = site.start_launch()
-        site.reaches(1 + stop % 4, round)
+        site.reaches(held, round)
         launch.press_ctrl_c() if stop % 2 else launch.signal(signal.SIGTERM)
+        # The launcher passes SIGTERM on in its own time, and the run must not end before that.
+        wait_for(partial(is_stopped, site, neighbour), f"node {neighbour} to stop")
+        site.release(held, round)
         assert "--out run continues the run" in launch.wait(130 if stop % 2 else 1).stderr
         assert site.result()["status"] == "interrupted"
-    site.release(1, 80)
+        assert site.record(held)["rounds"] == round - 1
     site.launch()
     site.launch(out="never stopped")
     assert site.models() == site.models("never stopped")

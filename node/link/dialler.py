@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from queue import SimpleQueue
+from queue import Queue
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -58,7 +58,7 @@ class Dialler:
         self._board, self.node = board, node
         self.socket: Socket | None = None
         self._monitor: Socket | None = None
-        self._lookup: SimpleQueue[list[str] | OSError] | None = None
+        self._lookup: Queue[list[str] | OSError] | None = None
         self._attempts = 0
         self._place = ""
         self._backoff = _FIRST_BACKOFF
@@ -95,7 +95,7 @@ class Dialler:
         if self.socket:
             # What came before the connection ended may be a goodbye.
             return None if has_message(self.socket) else self._hang_up(self._failure or self._silence(), now)
-        self._lookup = SimpleQueue()
+        self._lookup = Queue()
         threading.Thread(target=self._look_up, args=[self._lookup], daemon=True).start()
         return None
 
@@ -107,7 +107,7 @@ class Dialler:
                 each.close(linger=0)
         self.socket = self._monitor = self._last_event = self._failure = None
 
-    def _look_up(self, answer: "SimpleQueue[list[str] | OSError]") -> None:
+    def _look_up(self, answer: "Queue[list[str] | OSError]") -> None:
         try:
             answer.put(self._board.wiring.endpoints(self.node))
         except OSError as error:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 import zmq
 
@@ -40,8 +40,8 @@ class Shell:
         """What watchers are told."""
         self._exchange, self._layout, self._wiring = exchange, layout, wiring
         self._pause_seconds = max(0.1, exchange.plan.hello.pulse / 10)
-        self._commands: SimpleQueue[Command | None] = SimpleQueue()
-        self._outcomes: SimpleQueue[Outcome | BaseException] = SimpleQueue()
+        self._commands: Queue[Command | None] = Queue()
+        self._outcomes: Queue[Outcome | BaseException] = Queue()
         self._assemblers = {node: Assembler(layout) for node in exchange.neighbours}
         self._logged_at: dict[str, float] = {}
         self._context, self._poller = new_context(len(exchange.neighbours)), zmq.Poller()
