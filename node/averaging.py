@@ -71,6 +71,8 @@ class Averaging:
     def combine(self, adapted: Adapted, heard: Mapping[str, Snapshot]) -> list[str]:
         """Makes the model w = Σ a_l ψ_l. Returns those whom the guard left out."""
         w, self.weights, trusted = adapted.psi, {self._id: 1.0}, []
+        if not self.steering:
+            self._w = w.new_empty(0)  # Its memory serves for the next one.
         if heard:
             trusted = self._trusted(adapted.own, heard)
             combined = self._strategy(self._id, trusted, self._rule, self._rule_state)

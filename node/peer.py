@@ -20,6 +20,7 @@ from difffl.node.link.exchange import Exchange, Outcome, Plan
 from difffl.node.link.messages import Snapshot
 from difffl.node.link.shell import Shell
 from difffl.node.link.wiring import TcpWiring, Wiring
+from difffl.node.memory import release_spare
 from difffl.node.topology.identity import Identity, shared_identity
 from difffl.node.topology.reading import read_topology
 from difffl.node.topology.settings import Topology
@@ -136,6 +137,7 @@ class Peer:
         finally:
             shell.close()
             self.bytes_before, self._shell = Counter(self.bytes_sent), None
+            release_spare()
 
     @property
     def weights(self) -> dict[str, float]:

@@ -80,3 +80,12 @@ def test_the_arithmetic_does_not_depend_on_where_a_frame_lies_in_memory():
     shifted = [torch.empty(len(one) + 16)[offset : offset + len(one)].copy_(one) for offset in range(16)]
     assert len({dot(each, other) for each in shifted} | {dot(other, each) for each in shifted}) == 1
     assert len({weighted_sum([0.3, 0.7], [other, each]).numpy().tobytes() for each in shifted}) == 1
+
+
+def test_a_long_model_gets_the_angles_and_the_sum_of_float64():
+    deltas = torch.randn(3, 700_001, generator=torch.Generator().manual_seed(0)).cumsum(0)
+    deltas[0, -1] = 500  # The last stretch is a short one.
+    exact, shares = deltas.double(), torch.tensor([1, 2, 3], dtype=torch.float64) / 6
+    found = angles([Contribution(str(at), at + 1, 0.1, each, each) for at, each in enumerate(deltas)])
+    assert found == pytest.approx(torch.cosine_similarity(exact, shares @ exact).arccos().tolist(), abs=1e-5)
+    torch.testing.assert_close(weighted_sum(shares.tolist(), list(deltas)), (shares @ exact).float())

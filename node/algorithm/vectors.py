@@ -1,33 +1,58 @@
 """Vector arithmetic that gives the same bits wherever in memory a received frame happens to lie."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from difffl.node import memory
+
+_STRETCH = 2**18
+"""Long vectors are worked through so many numbers at a time, which stay in the cache."""
 _ALIGNMENT = 64
 """That of every tensor that torch allocates."""
 _HAS_OPENBLAS = "openblas" in np.show_config(mode="dicts")["Build Dependencies"]["blas"]["name"]
 
 
 def empty(count: int, dtype: torch.dtype) -> Tensor:
-    """numpy asks Linux for huge pages, which makes the first write to a large vector several times faster."""
-    return torch.from_numpy(np.empty(count, np.float64 if dtype is torch.float64 else np.float32))
-
-
-def aligned(vector: Tensor) -> Tensor:
-    """OpenBLAS rounds alike at every alignment. MKL, which conda's numpy may use, does not."""
-    return vector.clone() if not _HAS_OPENBLAS and vector.data_ptr() % _ALIGNMENT else vector
+    return torch.from_numpy(memory.vector(count, np.float64 if dtype is torch.float64 else np.float32))
 
 
 def dot(one: Tensor, other: Tensor) -> float:
-    return float(aligned(one).numpy() @ aligned(other).numpy())
+    return float(_aligned(one).numpy() @ _aligned(other).numpy())
 
 
 def weighted_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> Tensor:
     """Summed in the order given."""
-    total = torch.mul(vectors[0], weights[0], out=empty(len(vectors[0]), vectors[0].dtype))
-    for weight, vector in zip(weights[1:], vectors[1:], strict=True):
-        total.add_(vector, alpha=weight)
+    total = empty(len(vectors[0]), vectors[0].dtype)
+    for part, first, *others in _stretches(total, *vectors):
+        torch.mul(first, weights[0], out=part)
+        for weight, other in zip(weights[1:], others, strict=True):
+            part.add_(other, alpha=weight)
     return total
+
+
+def cosines_to_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> list[float]:
+    """Between each vector and their weighted sum, or 0 where either has no length. Each is read from memory once."""
+    total_square, squares, products = 0.0, [0.0] * len(vectors), [0.0] * len(vectors)
+    for parts in _stretches(*vectors):
+        total = weighted_sum(weights, parts)
+        total_square += dot(total, total)
+        for at, part in enumerate(map(_aligned, parts)):
+            squares[at] += dot(part, part)
+            products[at] += dot(part, total)
+    lengths = [math.sqrt(total_square) * math.sqrt(square) for square in squares]
+    return [max(-1, min(1, each / length)) if length else 0 for each, length in zip(products, lengths, strict=True)]
+
+
+def _aligned(vector: Tensor) -> Tensor:
+    """OpenBLAS rounds alike at every alignment. MKL, which conda's numpy may use, does not."""
+    return vector.clone() if not _HAS_OPENBLAS and vector.data_ptr() % _ALIGNMENT else vector
+
+
+def _stretches(*vectors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    if len(vectors[0]) <= _STRETCH:
+        return [vectors]
+    return zip(*(each.split(_STRETCH) for each in vectors), strict=True)

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-import torch
 from torch import Tensor
 
-from difffl.node.algorithm.vectors import aligned, dot, weighted_sum
+from difffl.node.algorithm.vectors import cosines_to_sum
 
 RuleState = dict[str, Any]
 """What a rule remembers between rounds: numbers, text, tensors, and lists and dicts of them. Empty at first."""
@@ -67,24 +66,14 @@ class Adaptive:
 
 def angles(heard: Sequence[Contribution]) -> list[float]:
     """(7) The angle between each update and the neighbourhood's direction of descent."""
-    direction = descent(heard)
-    length = math.sqrt(dot(direction, direction))
-    found = []
-    for each in heard:
-        delta = aligned(each.delta)  # Once, not for each product.
-        norms = length * math.sqrt(dot(delta, delta))
-        found.append(math.acos(max(-1, min(1, dot(delta, direction) / norms))) if norms else math.pi / 2)
-    return found
+    return [math.acos(cosine) for cosine in cosines_to_sum(descent(heard), [each.delta for each in heard])]
 
 
-def descent(heard: Sequence[Contribution]) -> Tensor:
-    """(6) −g = Σ c_l δ_l / μ_l, up to a positive factor that keeps it finite however small a step size is."""
-    moving = [each for each in heard if each.step_size]
-    if not moving:
-        return torch.zeros_like(heard[0].delta)
-    smallest = min(each.step_size for each in moving)
-    shares = normalised([each.samples * (smallest / each.step_size) for each in moving])
-    return weighted_sum(shares, [each.delta for each in moving])
+def descent(heard: Sequence[Contribution]) -> list[float]:
+    """(6) Each δ_l's share in −g = Σ c_l δ_l / μ_l, scaled so that the sum is finite however small a step size is."""
+    if not (smallest := min((each.step_size for each in heard if each.step_size), default=0)):
+        return [0] * len(heard)
+    return normalised([each.samples * (smallest / each.step_size) if each.step_size else 0 for each in heard])
 
 
 def by_samples(heard: Sequence[Contribution]) -> list[float]:

@@ -18,7 +18,7 @@ from difffl.node.topology.settings import Node
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 1.0
 _VERDICT_SECONDS = 0.5
 _MESSAGES_A_TURN = 64
-_MESSAGES_QUEUED = 16
+_MESSAGES_QUEUED = 8
 """More would be a second copy of a large snapshot. The rest wait at the publisher, which drops none."""
 
 _HANDSHAKE_FAILURES = {

@@ -9,6 +9,7 @@ import msgpack
 import numpy as np
 from pydantic import Field, TypeAdapter
 
+from difffl.node import memory
 from difffl.node.link.layout import Layout
 from difffl.node.link.messages import Amount, Bytes, Hello, Round, Snapshot, Status, is_sound
 
@@ -130,7 +131,7 @@ class Assembler:
             raise Garbled("a snapshot that was cut short")
         if len(data) == size:
             return np.frombuffer(data, np.uint8)
-        joined = unfinished[1] if unfinished else np.empty(size, np.uint8)
+        joined = unfinished[1] if unfinished else memory.vector(size, np.uint8)
         joined.data[piece.offset : end] = data
         if end == size:
             return joined

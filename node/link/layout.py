@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from difffl.node import memory
 from difffl.node.link.codecs import Bfloat16, Codec
 from difffl.node.link.messages import Bytes, Numbers
 
@@ -47,7 +48,7 @@ class Layout:
     def changed(self, base: Numbers, change: Bytes) -> Numbers:
         """The sender and every receiver get the same bits."""
         assert self.codec
-        numbers = np.empty(self.count, self.dtype)
+        numbers = memory.vector(self.count, self.dtype)
         parameters, buffers, delta = self._parts(numbers)
         first = self.codec.size(self.trainable)
         second = first + buffers.nbytes

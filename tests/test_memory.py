@@ -1,0 +1,38 @@
+"""Large vectors share their memory over time, and never at the same time."""
+
+import numpy as np
+import pytest
+import torch
+import zmq
+
+from difffl.node import memory
+
+COUNT = memory.LARGE_BYTES // 4
+HOLDERS = {
+    "a slice of a view": lambda vector: vector.view(np.uint8)[8:][:16],
+    "a tensor": lambda vector: torch.from_numpy(vector)[5:10],
+    "a memoryview": lambda vector: vector.data.cast("B")[:16],
+    "a frame": lambda vector: zmq.Frame(vector.data.cast("B")[: 2**20], copy=False),
+}
+
+
+@pytest.fixture(autouse=True)
+def nothing_spare():
+    memory.release_spare()
+    yield
+    memory.release_spare()
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_memory_is_not_lent_again_while_any_part_of_it_is_held(hold):
+    vector = memory.vector(COUNT, np.float32)
+    address, _held = vector.ctypes.data, hold(vector)
+    del vector
+    assert memory.vector(COUNT, np.float32).ctypes.data != address
+
+
+def test_memory_that_was_let_go_serves_again_until_it_is_released():
+    memory.vector(COUNT + 100, np.float32)[:] = 7
+    assert (memory.vector(COUNT, np.float32) == 7).all()
+    memory.release_spare()
+    assert not (memory.vector(COUNT, np.float32) == 7).all()
