@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from difffl.node.learning.kernels import fast_dense_layers
+from difffl.node.learning.objective import IGNORED_LABEL, cross_entropy
 
 CPU = torch.device("cpu")
 
@@ -40,3 +41,12 @@ def test_a_model_gives_what_it_gives_without_the_fast_kernel(use):
         with fast_dense_layers(CPU):
             found = use(layer, inputs)
     torch.testing.assert_close(found, expected)
+
+
+def test_the_loss_of_many_rows_of_few_classes_is_torchs():
+    torch.manual_seed(0)
+    logits, target = torch.randn(500, 10, requires_grad=True), torch.randint(10, (500,))
+    target[::7] = IGNORED_LABEL
+    found, expected = (loss(logits, target) for loss in (cross_entropy, nn.functional.cross_entropy))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(torch.autograd.grad(found, logits), torch.autograd.grad(expected, logits))

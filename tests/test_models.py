@@ -1,6 +1,7 @@
 """The user's own models, losses, optimizers and rules."""
 
 import copy
+import re
 import shutil
 from pathlib import Path
 
@@ -139,6 +140,28 @@ def test_own_loss_metrics_schedule_and_optimizer_arguments(site):
     assert [line["epoch"] for line in (early, late, last)] == [2, 4, 5]
     assert early["loss"] != late["loss"] == last["loss"] > 0.63  # The entropy of the smoothed labels.
     assert last["metrics"]["wrong"] == pytest.approx(1 - last["accuracy"])
+
+
+NOTES_ITS_BATCHES = """
+import torch
+from torch import nn
+class Noting(nn.Sequential):
+    def forward(self, inputs):
+        if not self.training:
+            print("batch", len(inputs))
+        return super().forward(inputs)
+def widening():
+    return Noting(nn.Unflatten(1, (1, 8)), nn.Upsample(20_000), nn.AdaptiveAvgPool1d(3), nn.Flatten(), nn.Linear(3, 3))
+def normalised():
+    return Noting(nn.Linear(8, 300), nn.utils.parametrizations.weight_norm(nn.Linear(300, 300)))
+"""
+
+
+@pytest.mark.parametrize(("model", "largest"), [("widening", 40), ("normalised", 200)])
+def test_a_test_batch_is_sized_by_what_a_sample_becomes_inside_the_model(site, model, largest):
+    (site / "noting.py").write_text(NOTES_ITS_BATCHES)
+    site.write(tiny(1, epochs=1) | {"model": f"noting.py:{model}"})
+    assert max(map(int, re.findall(r"batch (\d+)", site.launch().stderr))) == largest
 
 
 def test_layers_that_a_model_keeps_in_eval_mode_stay_there(site):

@@ -17,6 +17,7 @@ Measure = Callable[[Any, Any], Any]
 
 IGNORED_LABEL = -100
 """torch's mark for a target that does not count, such as padding."""
+_FEW_CLASSES, _MANY_ROWS = 16, 256
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ def logits_for(output: Any, target: Any) -> Tensor | None:
 
 def cross_entropy(output: Any, target: Any) -> Tensor:
     if (logits := logits_for(output, target)) is not None:
+        if logits.dim() == 2 and logits.shape[1] < _FEW_CLASSES and len(logits) >= _MANY_ROWS and logits.is_cpu:
+            # torch vectorises along the last axis, and a few classes do not fill a register.
+            logits, target = logits.T[None], target[None]
         return functional.cross_entropy(logits, target.long())
     logits = prediction(output)
     if not (_same_shape(logits, target) and logits.dim() > 1 and logits.shape[1] > 1):

@@ -16,10 +16,12 @@ from difffl.node.learning.freezing import wake
 from difffl.node.learning.models import build_model, is_sized_from_data, seed_for_model
 from difffl.node.learning.objective import Measure, described, loss_function, metrics
 from difffl.node.learning.shared_state import refuse_too_large
-from difffl.node.learning.trial import LabelRange, check_labels, explained, label_range, try_measure
+from difffl.node.learning.trial import LabelRange, check_labels, explained, label_range, sample_sizes, try_measure
 from difffl.node.storage.record import Sizing
 from difffl.node.topology.sections import MAX_LABELS
 from difffl.node.topology.settings import Topology
+
+_TRIAL_SAMPLES = 2
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Task:
     """What a built-in model was made for."""
     call: Callable[[Any], Any]
     sample_numbers: int = 0
-    """The size of one sample's input and output."""
+    """The most numbers that one sample becomes: as input, or as any layer's output."""
 
     def predict(self, batch: Batch) -> tuple[Any, Any]:
         """The model's output, and the target on the same device."""
@@ -58,8 +60,10 @@ def build_task(topology: Topology, id: str, source: Source) -> Task:
         wake(model)
     task = Task(model, train, test, loss, device, sizing, _caller(model, inputs))
     seed_for_model(topology, id)  # A lazy module draws its weights at its first input.
-    outputs = [_try_out(task, topology, part, batch, labels.get(part)) for part, batch in samples.items()]
-    return replace(task, sample_numbers=_size([inputs, outputs[0]]))
+    with sample_sizes(inputs, min(train.count, _TRIAL_SAMPLES)) as sizes:
+        for part, batch in samples.items():
+            _try_out(task, topology, part, batch, labels.get(part))
+    return replace(task, sample_numbers=max(sizes))
 
 
 def _device(topology: Topology, id: str) -> torch.device:
@@ -72,7 +76,7 @@ def _device(topology: Topology, id: str) -> torch.device:
 
 
 def _first(batches: Batches) -> Batch:
-    return next(Batches(batches.samples).once(2))[1]
+    return next(Batches(batches.samples).once(_TRIAL_SAMPLES))[1]
 
 
 def _sizing(
@@ -105,15 +109,8 @@ def _caller(model: nn.Module, inputs: Any) -> Callable[[Any], Any]:
     return model
 
 
-def _size(inputs: Any) -> int:
-    if isinstance(inputs, Tensor):
-        return inputs.shape[1:].numel()
-    parts = inputs.values() if hasattr(inputs, "items") else inputs if isinstance(inputs, tuple | list) else ()
-    return sum(map(_size, parts))
-
-
-def _try_out(task: Task, topology: Topology, part: str, batch: Batch, labels: LabelRange | None) -> Any:
-    """The model's output for the batch, once it has proved to fit the data and the loss."""
+def _try_out(task: Task, topology: Topology, part: str, batch: Batch, labels: LabelRange | None) -> None:
+    """Refuses a model, data and a loss that do not fit each other."""
     with torch.no_grad(), testing_mode(task.model):
         with explained(f"the model cannot take the {part} data, of which a batch is {described(batch[0])}"):
             output, target = task.predict(batch)
@@ -124,7 +121,6 @@ def _try_out(task: Task, topology: Topology, part: str, batch: Batch, labels: La
             try_measure(f"the metric {name}", metric.measure, output, target)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise topology.mistake("training.loss", f"must give a tensor of one number for a batch, not {described(loss)}")
-    return output
 
 
 @contextmanager

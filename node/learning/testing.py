@@ -12,8 +12,7 @@ from difffl.node.seeds import seed_everything
 from difffl.node.storage.metrics import Scores
 from difffl.node.topology.settings import Topology
 
-# Enough for full speed on small samples. Large ones are tested in batches of the training size, which must fit anyway.
-_NUMBERS_A_BATCH = 400_000
+_NUMBERS_IN_CACHE, _NUMBERS_ON_A_GPU = 800_000, 2**25
 _LARGEST_BATCH = 500
 
 
@@ -22,8 +21,8 @@ class Tester:
         training = topology.training
         self._task, self._training, self._seed = task, training, topology.seed
         self._metrics = metrics(topology, task.device)
-        fitting = min(_NUMBERS_A_BATCH // max(task.sample_numbers, 1), _LARGEST_BATCH)
-        self._batch_size = training.test_batch_size or max(training.batch_size, fitting)
+        # A batch of the training size must fit in memory anyway.
+        self._batch_size = training.test_batch_size or max(training.batch_size, _fastest_batch_size(task))
 
     def test(self, pause: Callable[[], None]) -> Scores:
         """`pause` is called between batches."""
@@ -48,6 +47,13 @@ class Tester:
         ]
         further = dict(zip(self._metrics, means[1:], strict=True))
         return Scores(accuracy=right / judged if judged else None, loss=means[0], metrics=further)
+
+
+def _fastest_batch_size(task: Task) -> int:
+    """No layer's output outgrows the cache, unless the weights do, which every batch must read again."""
+    weights = sum(each.numel() for each in task.model.parameters())
+    room = max(_NUMBERS_IN_CACHE if task.device.type == "cpu" else _NUMBERS_ON_A_GPU, weights // 2)
+    return min(room // max(task.sample_numbers, 1), _LARGEST_BATCH)
 
 
 def _finite(value: float) -> float | None:

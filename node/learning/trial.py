@@ -2,6 +2,7 @@
 
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.modules.module import register_module_forward_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
@@ -74,6 +76,23 @@ def explained(problem: str) -> Iterator[None]:
         if {"torch", "torchvision"} & set(Path(files[-1]).parts):
             raise Mistake(f"{problem}: {error}") from None
         raise
+
+
+@contextmanager
+def sample_sizes(inputs: Any, samples: int) -> Iterator[list[int]]:
+    """How many numbers one sample has in `inputs`, and in the output of each layer that runs meanwhile."""
+
+    def size(value: Any) -> int:
+        if isinstance(value, Tensor):
+            # What has no axis for the samples, such as a normalised weight, does not grow with the batch.
+            return value.numel() // samples if not value.is_nested and samples in value.shape[:2] else 0
+        parts = value.values() if hasattr(value, "items") else value if isinstance(value, tuple | list) else ()
+        return sum(map(size, parts))
+
+    sizes = [size(inputs)]
+    with warnings.catch_warnings(), register_module_forward_hook(lambda *call: sizes.append(size(call[-1]))):
+        warnings.filterwarnings("ignore", message=".* when there are global hooks")  # From a compiled model.
+        yield sizes
 
 
 class _NoBroadcast(TorchFunctionMode):
