@@ -133,7 +133,7 @@ def _wired(topology: Topology) -> Iterator[tuple[Topology, dict[str, Wiring]]]:
         keys = {id: Key.new() for id in topology.running}
         addresses = dict(zip(keys, _free_addresses(len(keys)), strict=True))
         wired = topology.changed({}, {id: {"address": addresses[id], "public_key": keys[id].public} for id in keys})
-        yield wired, {id: TcpWiring(key) for id, key in keys.items()}
+        yield wired, {id: TcpWiring(key, is_one_machine=True) for id, key in keys.items()}
         return
     # A socket's path holds about 100 bytes.
     parent = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_PATH else None

@@ -1,4 +1,7 @@
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -89,3 +92,13 @@ def test_a_long_model_gets_the_angles_and_the_sum_of_float64():
     found = angles([Contribution(str(at), at + 1, 0.1, each, each) for at, each in enumerate(deltas)])
     assert found == pytest.approx(torch.cosine_similarity(exact, shares @ exact).arccos().tolist(), abs=1e-5)
     torch.testing.assert_close(weighted_sum(shares.tolist(), list(deltas)), (shares @ exact).float())
+
+
+def test_an_inner_product_does_not_depend_on_the_threads_of_the_blas():
+    script = (
+        "import numpy; from difffl.node.products import inner;"
+        "print([inner(*pair) for pair in numpy.random.RandomState(0).randn(8, 2, 100_003)])"
+    )
+    environments = [os.environ | {"OPENBLAS_NUM_THREADS": count, "MKL_NUM_THREADS": count} for count in "12"]
+    one, two = (subprocess.check_output([sys.executable, "-c", script], env=each, timeout=60) for each in environments)
+    assert one == two

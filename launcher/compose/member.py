@@ -28,7 +28,8 @@ def run_member(id: str) -> bool:
     stop = Stop().listen()
     if not (line := _call_in(id)):
         return False
-    parcel, wiring = Parcel.from_bytes(Path(places.PARCEL).read_bytes()), TcpWiring(Key.read(Path(places.key_path(id))))
+    parcel = Parcel.from_bytes(Path(places.PARCEL).read_bytes())
+    wiring = TcpWiring(Key.read(Path(places.key_path(id))), is_one_machine=True)
     shutil.rmtree(_UNPACKED, ignore_errors=True)  # From before a restart.
     try:
         end_with(line)

@@ -15,6 +15,7 @@ from difffl.node.files import replacing, writing
 from difffl.node.tuning import cores
 
 _INVENTORY = ".written-by-difffl"
+_PATIENCE_SECONDS = 300
 
 
 def publish(page: Section, file: Path, may_fork: bool = False) -> None:
@@ -68,8 +69,9 @@ def _drawing(charts: Sequence[Chart], folder: Path, processes: int) -> Iterator[
         yield
         _draw(own, folder)
         for process, share in zip(others, shares, strict=True):
-            process.join()
-            if process.exitcode:
+            process.join(_PATIENCE_SECONDS)
+            if process.exitcode != 0:
+                process.kill()
                 _draw(share, folder)
     finally:
         for process in others:

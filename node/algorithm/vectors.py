@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from difffl.node import memory
+from difffl.node.products import inner
 
 _STRETCH = 2**18
 """Long vectors are worked through so many numbers at a time, which stay in the cache."""
@@ -21,7 +22,7 @@ def empty(count: int, dtype: torch.dtype) -> Tensor:
 
 
 def dot(one: Tensor, other: Tensor) -> float:
-    return float(_aligned(one).numpy() @ _aligned(other).numpy())
+    return inner(_aligned(one).numpy(), _aligned(other).numpy())
 
 
 def weighted_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> Tensor:

@@ -1,11 +1,14 @@
 """What neighbours tell each other."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
+
+from difffl.node.products import inner
 
 Round = Annotated[int, Field(ge=1, lt=2**62)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -55,4 +58,4 @@ class Snapshot:
 def is_sound(numbers: Numbers) -> bool:
     """Finite, and small enough that norms and weighted sums stay finite."""
     with np.errstate(all="ignore"):
-        return bool(np.isfinite(numbers @ numbers))
+        return math.isfinite(inner(numbers, numbers))

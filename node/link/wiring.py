@@ -43,6 +43,7 @@ class LocalWiring:
 class TcpWiring:
     key: Key
     bind: Address | None = None
+    is_one_machine: bool = False
 
     @classmethod
     def for_node(cls, topology: Topology, id: str, key: Path | None, bind: str | None = None) -> "TcpWiring":
@@ -64,6 +65,8 @@ class TcpWiring:
 
     def piece_bytes(self, snapshot_bytes: int) -> int:
         """Each piece is a sign of life, so a slow link must be able to carry one well within link.timeout."""
+        if self.is_one_machine:
+            return 2 * 2**20
         return min(max(snapshot_bytes // 200, 128 * 2**10), 512 * 2**10)
 
     def listen(self, publisher: Socket, node: Node) -> None:
