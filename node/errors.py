@@ -17,12 +17,12 @@ class Mistake(Failure):
     exit_status = 2
 
 
-class OtherRun(Mistake):
-    """A folder holds a run with other settings."""
+class Occupied(Mistake):
+    """A folder holds another run, or other files. How to choose another depends on the command."""
 
-    def __init__(self, difference: str, remedy: str = "Choose another folder with --out") -> None:
-        super().__init__(f"{difference}. {remedy}")
-        self.difference = difference
+    def __init__(self, cause: str, remedy: str = "Choose another folder with --out") -> None:
+        super().__init__(f"{cause}. {remedy}")
+        self.cause = cause
 
 
 class Diverged(Failure):

@@ -8,7 +8,7 @@ from difffl.launcher.compose import places
 from difffl.launcher.keying import key_at
 from difffl.launcher.launching import Run, is_over
 from difffl.launcher.parcel import Parcel
-from difffl.node.errors import Mistake
+from difffl.node.errors import Occupied
 from difffl.node.files import replacing, writing
 from difffl.node.storage.folder import NodeFolder
 from difffl.node.topology.identity import run_identity
@@ -22,9 +22,8 @@ def prepare(topology: Topology, out: Path, uid: int) -> None:
     run = Run(topology, run_identity(topology), out)
     try:
         is_over(run)
-    except Mistake as mistake:
-        remedy = "Delete it, or name another: DIFFFL_RUN=NAME docker compose up"
-        raise Mistake(f"{str(mistake).partition('. Choose another')[0]}. {remedy}") from None
+    except Occupied as error:
+        raise Occupied(error.cause, "Delete it, or name another: DIFFFL_RUN=NAME docker compose up") from None
     nodes = {}
     for id in topology.running:
         key = key_at(Path(places.key_path(id)))

@@ -10,7 +10,7 @@ from difffl.launcher.experiment.plan import VARIANTS, Experiment, Trial
 from difffl.launcher.launching import Crew, Run, is_over, launch_run
 from difffl.launcher.results import Result, gather
 from difffl.launcher.supervision import Supervisor
-from difffl.node.errors import Failure, Mistake, OtherRun
+from difffl.node.errors import Failure, Mistake, Occupied
 from difffl.node.files import writing
 from difffl.node.stopping import Stop
 from difffl.node.storage.folder import NodeFolder, locked, refuse_other_files
@@ -28,8 +28,8 @@ def pending_trials(experiment: Experiment) -> list[Trial]:
 def _is_over(trial: Trial) -> bool:
     try:
         return is_over(Run(trial.topology, run_identity(trial.topology), trial.folder)) or has_diverged(trial)
-    except OtherRun as error:
-        raise OtherRun(error.difference, f"Rename the variant, or delete {trial.folder.parent}") from None
+    except Occupied as error:
+        raise Occupied(error.cause, f"Rename the variant, or delete {trial.folder.parent}") from None
 
 
 def honest_result(trial: Trial) -> Result:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from difffl.node.errors import Mistake, OtherRun, listing
+from difffl.node.errors import Mistake, Occupied, listing
 from difffl.node.files import read_json, replace_text, writing
 from difffl.node.storage.record import FORMAT, Record
 from difffl.node.topology.identity import Identity, differences
@@ -68,7 +68,7 @@ class NodeFolder:
             differing = f"training.epochs is {training.epochs} here and {record.epochs} there, and it is past that"
         if differing:
             where = f"{self.run} holds another run, as node {self.id}'s folder shows"
-            raise OtherRun(f"{where}: {differing}")
+            raise Occupied(f"{where}: {differing}")
         return record
 
     @contextmanager
@@ -103,7 +103,7 @@ def refuse_other_files(folder: Path, but: str = "") -> None:
         raise Mistake(f"{folder} is a file, not a folder")
     names = sorted(each.name for each in folder.glob("*"))
     if others := [name for name in names if name not in (but, _LOCK, ".DS_Store") and not name.endswith(".draft")]:
-        raise Mistake(f"{folder} is not empty and holds no run: it has {listing(others, 4)}. Choose another with --out")
+        raise Occupied(f"{folder} is not empty and holds no run: it has {listing(others, 4)}")
 
 
 @contextmanager
