@@ -19,6 +19,7 @@ from pydantic import BaseModel
 from difffl.launcher.launching import TURN_SECONDS, Run
 from difffl.launcher.supervision import Supervisor
 from difffl.node.errors import Failure, Mistake, explanation
+from difffl.node.stopping import Stop
 from difffl.node.tuning import long_lived, prepare_process
 
 
@@ -70,7 +71,8 @@ class DelegatedCrew:
 
 
 def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller gets Ctrl-C too, and decides.
+    stop = Stop()
+    signal.signal(signal.SIGINT, lambda *_: stop.request())  # The caller gets Ctrl-C too, and ends this process.
     reports = os.dup(1)
     os.dup2(2, 1)
 
@@ -82,7 +84,7 @@ def serve() -> None:
             os._exit(1)  # The caller has died. The nodes see that we have too, save their work and end.
 
     try:
-        for report in _run_crew(cloudpickle.load(sys.stdin.buffer)):
+        for report in _run_crew(cloudpickle.load(sys.stdin.buffer), stop):
             send(report)
     except Exception as error:
         send(_Report(error=explanation(error), is_mistake=isinstance(error, Mistake)))
@@ -90,12 +92,12 @@ def serve() -> None:
         send(_Report())
 
 
-def _run_crew(run: Run) -> Iterator[_Report]:
+def _run_crew(run: Run, stop: Stop) -> Iterator[_Report]:
     prepare_process(run.topology.training.threads or 1)
     with long_lived():
         from difffl.launcher.local import LocalCrew
 
-        crew = LocalCrew(run.topology, Supervisor())
+        crew = LocalCrew(run.topology, Supervisor(stop))
     os.set_blocking(0, False)
     with crew.start(run):
         while crew.active:

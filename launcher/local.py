@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -26,6 +26,7 @@ from difffl.node.errors import Failure
 from difffl.node.link.keys import Key
 from difffl.node.link.wiring import LocalWiring, TcpWiring, Wiring
 from difffl.node.running import Job
+from difffl.node.stopping import ignoring_ctrl_c
 from difffl.node.storage.folder import NodeFolder
 from difffl.node.topology.settings import Topology
 
@@ -110,7 +111,7 @@ class LocalCrew:
         else:
             arguments = (self._jobs[id], None, self._lifeline, reporting)
             process = multiprocessing.get_context("spawn").Process(target=run_child, args=arguments)
-        with reporting:
+        with reporting, nullcontext() if self._is_forking else ignoring_ctrl_c():
             process.start()
         self._children[id] = _Child(process, report)
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from difffl.node.errors import Failure, Mistake
+from difffl.node.stopping import Stop
 from difffl.node.storage.folder import NodeFolder
 from difffl.node.storage.record import Ending
 
@@ -18,6 +19,7 @@ _SECONDS_AFTER_FAILURE = 3
 
 @dataclass
 class Supervisor:
+    signals: Stop
     most_restarts: int = DEFAULT_RESTARTS
     failure: Failure | None = None
     kill_at: float = math.inf
@@ -45,7 +47,7 @@ class Supervisor:
             self.failure = self.failure or (Mistake if status == Ending.MISTAKE else Failure)(f"{name}: {error}")
             self.stop(_SECONDS_AFTER_FAILURE)
             return False, None
-        if self.is_stopping:
+        if self.is_stopping or self.signals.is_requested:  # Ctrl-C reaches the nodes as soon as it reaches us.
             return False, None
         cause = error or (f"killed by {_signal_name(-status)}" if status < 0 else "stopped by a signal")
         self._restarts[folder.id] += 1

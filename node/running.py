@@ -1,6 +1,7 @@
 """One node's life, from claiming its folder to recording how it ended."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,8 +34,11 @@ class Job:
 
 def run_node(job: Job, stop: Stop, source: Source | None = None) -> tuple[Ending, Record]:
     """Whatever goes wrong once the folder is claimed ends up in the record's `error`."""
-    with job.folder.claimed(job.topology, job.identity) as record:
+    with ExitStack() as held:
+        with stop.deferred():  # A claim that is broken off would look like a crash.
+            record = held.enter_context(job.folder.claimed(job.topology, job.identity))
         try:
+            stop.raise_if_requested()
             _log_to(job.folder.log)
             _run(job, record, stop, source or Source(job.topology))
             ending, record.is_released = Ending.DONE, True

@@ -63,3 +63,13 @@ class Stop:
         self._signals.add(number)
         if is_urgent:
             self.raise_if_requested()
+
+
+@contextmanager
+def ignoring_ctrl_c() -> Iterator[None]:
+    """A program that is started meanwhile ignores it too until it listens, and shows no traceback from its imports."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)

@@ -198,6 +198,38 @@ def test_nothing_is_left_behind(site, how, env):
     assert "Traceback" not in launch.stderr
 
 
+def test_nodes_that_obey_ctrl_c_before_the_launcher_does_have_not_failed(site):
+    site.write(tiny(2, epochs=10**6))
+    launch = site.start_launch("--restarts", 0)
+    site.reaches(1, 3)
+    nodes = [psutil.Process(site.pid(id)) for id in (1, 2)]
+    wait_for(lambda: psutil.Process(launch.pid).status() == psutil.STATUS_SLEEPING, "the launcher to wait")
+    launch.signal(signal.SIGSTOP)
+    launch.press_ctrl_c()
+    wait_for(lambda: all(map(is_gone, nodes)), "the nodes to end")
+    launch.signal(signal.SIGCONT)
+    assert "stopped by a signal" not in launch.wait(130).stderr
+    assert site.result()["status"] == "interrupted"
+
+
+def test_ctrl_c_while_spawned_nodes_import_torch_is_no_error(site):
+    def importing():
+        children = psutil.Process(launch.pid).children()
+        spawned = [each for each in children if "--multiprocessing-fork" in each.cmdline()]
+        loading = [each for each in spawned if any("libtorch" in part.path for part in each.memory_maps())]
+        return len(loading) == 2 and loading
+
+    site.write(tiny(2, epochs=10**6))
+    launch = site.start_launch(env={"DIFFFL_SPAWN": "1"}, fresh=True)
+    nodes = wait_for(importing, "both nodes")
+    launch.signal(signal.SIGSTOP)  # Or its SIGTERM might end them first.
+    launch.press_ctrl_c()
+    wait_for(lambda: any(map(is_gone, nodes)) or site.rounds_begun(1), "the nodes to end or to start")
+    launch.signal(signal.SIGCONT)
+    assert "Traceback" not in launch.wait(130).stderr
+    assert site.result()["status"] == "interrupted"
+
+
 def _forget_temp_folder():
     tempfile.tempdir = None
 

@@ -61,11 +61,11 @@ def launch(
         if cluster:
             from difffl.launcher.cluster.crew import RayCrew
 
-            return RayCrew(Supervisor(restarts))
+            return RayCrew(Supervisor(stop, restarts))
         with long_lived():
             from difffl.launcher.local import LocalCrew
 
-            return LocalCrew(topology, Supervisor(restarts))
+            return LocalCrew(topology, Supervisor(stop, restarts))
 
     with reporting(not no_report) as report:
         start_seconds = SLOW_START_SECONDS if cluster else 0

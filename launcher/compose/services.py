@@ -53,7 +53,7 @@ def report(file: Path, out: Path, assignments: tuple[str, ...]) -> None:
             result, failure = launch_run(
                 topology,
                 out,
-                lambda: ContainerCrew(Supervisor()),
+                lambda: ContainerCrew(Supervisor(stop)),
                 stop,
                 start_seconds=SLOW_START_SECONDS,
                 report=reporter,

@@ -73,7 +73,7 @@ def _launch(trial: Trial, stop: Stop, is_quiet: bool) -> tuple[str, Failure | No
         from difffl.launcher.local import LocalCrew
 
     def make_crew() -> Crew:
-        return LocalCrew(trial.topology, Supervisor())
+        return LocalCrew(trial.topology, Supervisor(stop))
 
     result, failure = launch_run(trial.topology, trial.folder, make_crew, stop, is_quiet)
     if isinstance(failure, Mistake):
