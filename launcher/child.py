@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -25,7 +24,7 @@ def run_child(job: Job, source: Source | None, lifeline: Connection, report: Con
         # Standard output is for the launcher's result, not for what the user's code prints.
         os.dup2(2, 1)
         ending, error = run_to_end(job, stop, source)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        stop.defer_for_good()
     with suppress(OSError):
         report.send_bytes((error or "").encode(errors="backslashreplace"))
     sys.exit(ending)

@@ -58,6 +58,10 @@ class Stop:
         finally:
             self._is_deferred = False
 
+    def defer_for_good(self) -> None:
+        """For a process's last words. Ignoring a signal instead shows an error if one is just arriving."""
+        self._is_deferred = True
+
     def _handle(self, number: int, _: object) -> None:
         is_urgent = number == signal.SIGINT in self._signals or not (self._is_deferred or self._signals)
         self._signals.add(number)

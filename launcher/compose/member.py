@@ -1,7 +1,6 @@
 """A node's container."""
 
 import shutil
-import signal
 import time
 from contextlib import suppress
 from multiprocessing.connection import Client, Connection
@@ -34,9 +33,9 @@ def run_member(id: str) -> bool:
     try:
         end_with(line)
         ending, error = run_parcel(parcel, _UNPACKED, NodeFolder(Path(places.OUT), id), wiring, stop)
+        stop.defer_for_good()
     except Interrupted:
         ending, error = Ending.INTERRUPTED, None
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     is_sent_home = line.poll()
     with suppress(OSError):
         line.send_bytes(bytes([ending]) + (error or "").encode(errors="backslashreplace"))
