@@ -1,9 +1,12 @@
 """Large vectors share their memory over time, and never at the same time."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
 import zmq
+from support import tiny
 
 from difffl.node import memory
 
@@ -32,7 +35,16 @@ def test_memory_is_not_lent_again_while_any_part_of_it_is_held(hold):
 
 
 def test_memory_that_was_let_go_serves_again_until_it_is_released():
-    memory.vector(COUNT + 100, np.float32)[:] = 7
-    assert (memory.vector(COUNT, np.float32) == 7).all()
+    block = weakref.ref(memory.vector(COUNT + 100, np.float32).base.obj)
+    assert memory.vector(COUNT, np.float32).base.obj is block()
     memory.release_spare()
-    assert not (memory.vector(COUNT, np.float32) == 7).all()
+    assert block() is None
+
+
+@pytest.mark.usefixtures("every_method")
+def test_a_run_ends_with_the_same_bytes_when_every_vector_counts_as_large(site):
+    (site / "eager.py").write_text("from difffl.node import memory\nfrom tiny import wide\nmemory.LARGE_BYTES = 1000\n")
+    site.write(tiny(4, epochs=10, step_size=0.001))
+    site.launch("--set", "model=eager.py:wide")
+    site.launch("--set", "model=tiny.py:wide", out="fresh memory")
+    assert site.models() == site.models("fresh memory")
