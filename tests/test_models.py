@@ -152,12 +152,15 @@ class Noting(nn.Sequential):
         return super().forward(inputs)
 def widening():
     return Noting(nn.Unflatten(1, (1, 8)), nn.Upsample(20_000), nn.AdaptiveAvgPool1d(3), nn.Flatten(), nn.Linear(3, 3))
+def folding():
+    wide = [nn.Unflatten(1, (8, 1)), nn.Flatten(0, 1), nn.Linear(1, 2500), nn.Linear(2500, 1)]
+    return Noting(*wide, nn.Unflatten(0, (-1, 8)), nn.Flatten())
 def normalised():
     return Noting(nn.Linear(8, 300), nn.utils.parametrizations.weight_norm(nn.Linear(300, 300)))
 """
 
 
-@pytest.mark.parametrize(("model", "largest"), [("widening", 40), ("normalised", 200)])
+@pytest.mark.parametrize(("model", "largest"), [("widening", 40), ("folding", 40), ("normalised", 200)])
 def test_a_test_batch_is_sized_by_what_a_sample_becomes_inside_the_model(site, model, largest):
     (site / "noting.py").write_text(NOTES_ITS_BATCHES)
     site.write(tiny(1, epochs=1) | {"model": f"noting.py:{model}"})

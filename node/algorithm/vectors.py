@@ -41,7 +41,7 @@ def cosines_to_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> list[
     for parts in _stretches(*vectors):
         total = weighted_sum(weights, parts)
         total_square += dot(total, total)
-        for at, part in enumerate(map(_aligned, parts)):
+        for at, part in enumerate(map(_aligned, parts)):  # Once, not for each product.
             squares[at] += dot(part, part)
             products[at] += dot(part, total)
     lengths = [math.sqrt(total_square) * math.sqrt(square) for square in squares]

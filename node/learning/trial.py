@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
@@ -82,17 +83,22 @@ def explained(problem: str) -> Iterator[None]:
 def sample_sizes(inputs: Any, samples: int) -> Iterator[list[int]]:
     """How many numbers one sample has in `inputs`, and in the output of each layer that runs meanwhile."""
 
-    def size(value: Any) -> int:
-        if isinstance(value, Tensor):
-            # What has no axis for the samples, such as a normalised weight, does not grow with the batch.
-            return value.numel() // samples if not value.is_nested and samples in value.shape[:2] else 0
-        parts = value.values() if hasattr(value, "items") else value if isinstance(value, tuple | list) else ()
-        return sum(map(size, parts))
+    def note(layer: nn.Module, given: tuple[Any, ...], output: Any) -> None:
+        # A weight that is computed from others, as by weight_norm, does not grow with the batch.
+        if not (isinstance(layer, ParametrizationList) or (given and isinstance(given[0], nn.Parameter))):
+            sizes.append(_size(output) // samples)
 
-    sizes = [size(inputs)]
-    with warnings.catch_warnings(), register_module_forward_hook(lambda *call: sizes.append(size(call[-1]))):
+    sizes = [_size(inputs) // samples]
+    with warnings.catch_warnings(), register_module_forward_hook(note):
         warnings.filterwarnings("ignore", message=".* when there are global hooks")  # From a compiled model.
         yield sizes
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return value.numel()
+    parts = value.values() if hasattr(value, "items") else value if isinstance(value, tuple | list) else ()
+    return sum(map(_size, parts))
 
 
 class _NoBroadcast(TorchFunctionMode):
