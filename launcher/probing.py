@@ -1,25 +1,31 @@
 """Trying a node's links without taking part in the run."""
 
 import time
+from collections.abc import Callable
 
 import zmq
 
-from difffl.node.errors import printable
 from difffl.node.link.dialler import Dialler, Switchboard
 from difffl.node.link.frames import Frame, Garbled, decode
 from difffl.node.link.gate import Gate
+from difffl.node.link.messages import Hello
+from difffl.node.link.profile import DataProfile
 from difffl.node.link.publisher import open_xpub
 from difffl.node.link.sockets import new_context, poll
 from difffl.node.link.wiring import TcpWiring
-from difffl.node.topology.identity import Identity, differences
+from difffl.node.topology.identity import Identity
 from difffl.node.topology.settings import Topology
+
+Refusal = Callable[[Hello], str]
 
 _PATIENCE_SECONDS = 5.0
 _TRIES = 3
 """A name may have several addresses, of which only one answers."""
 
 
-def probe_links(topology: Topology, id: str, wiring: TcpWiring, terms: Identity) -> dict[str, str | None]:
+def probe_links(
+    topology: Topology, id: str, wiring: TcpWiring, terms: Identity, profile: DataProfile | None = None
+) -> dict[str, str | None]:
     """What is wrong with the link to each neighbour, if anything. Fails if the node cannot listen."""
     neighbours = topology.neighbours(id)
     context, poller = new_context(len(neighbours)), zmq.Poller()
@@ -29,12 +35,13 @@ def probe_links(topology: Topology, id: str, wiring: TcpWiring, terms: Identity)
         listener.close(linger=0)
         gate.socket.close(linger=0)
         board = Switchboard(context, poller, wiring, id, _PATIENCE_SECONDS)
-        return _first_answers({node: Dialler(board, topology.node(node)) for node in neighbours}, poller, terms)
+        diallers = {node: Dialler(board, topology.node(node)) for node in neighbours}
+        return _first_answers(diallers, poller, lambda hello: hello.refusal(terms, profile or DataProfile()))
     finally:
         context.destroy(linger=0)
 
 
-def _first_answers(diallers: dict[str, Dialler], poller: zmq.Poller, terms: Identity) -> dict[str, str | None]:
+def _first_answers(diallers: dict[str, Dialler], poller: zmq.Poller, refusal: Refusal) -> dict[str, str | None]:
     found: dict[str, str | None] = dict.fromkeys(diallers, "no answer")
     tries_left = dict.fromkeys(diallers, _TRIES)
     give_up_at = time.monotonic() + 2.5 * _PATIENCE_SECONDS
@@ -44,7 +51,7 @@ def _first_answers(diallers: dict[str, Dialler], poller: zmq.Poller, terms: Iden
             if not tries_left[node]:
                 continue
             if frames := next(dialler.messages(now), None):
-                found[node], tries_left[node] = _judge(frames, terms), 0
+                found[node], tries_left[node] = _judge(frames, refusal), 0
             elif trouble := dialler.tend(ready, now):
                 found[node], tries_left[node] = trouble.why, tries_left[node] - 1
             if not tries_left[node]:
@@ -52,12 +59,9 @@ def _first_answers(diallers: dict[str, Dialler], poller: zmq.Poller, terms: Iden
     return found
 
 
-def _judge(frames: list[Frame], terms: Identity) -> str | None:
+def _judge(frames: list[Frame], refusal: Refusal) -> str | None:
     try:
         hello = decode(frames).hello
     except Garbled as error:
         return f"it sent {error}"
-    if not hello:
-        return "it sent no hello"
-    differing = differences(terms, hello.terms)
-    return printable(f"settings differ: {differing}") if differing else None
+    return refusal(hello) or None if hello else "it sent no hello"

@@ -18,6 +18,7 @@ from difffl.node.learning.models import is_sized_from_data
 from difffl.node.learning.shared_state import SharedState
 from difffl.node.link.exchange import Exchange, Outcome, Plan
 from difffl.node.link.messages import Snapshot
+from difffl.node.link.profile import DataProfile
 from difffl.node.link.shell import Shell
 from difffl.node.link.wiring import TcpWiring, Wiring
 from difffl.node.memory import release_spare
@@ -56,6 +57,7 @@ class Peer:
         key: str | PathLike[str] | None = None,
         bind: str | None = None,
         wiring: Wiring | None = None,
+        profile: DataProfile | None = None,
     ) -> None:
         self.topology = topology = topology if isinstance(topology, Topology) else read_topology(Path(topology))
         self.id = str(id) if str(id) in topology.running else topology.find(id)
@@ -73,7 +75,7 @@ class Peer:
         self._neighbours = topology.neighbours(self.id)
         if self._neighbours and not wiring:
             wiring = TcpWiring.for_node(topology, self.id, Path(key) if key else None, bind)
-        self._wiring = wiring
+        self._wiring, self._profile = wiring, profile or DataProfile()
         self._shell: Shell | None = None
         self._is_open = False
         self._averaging = Averaging(topology, self.id, model, int(samples))
@@ -86,7 +88,8 @@ class Peer:
         if self._neighbours:
             assert self._wiring
             topology, agreed = self.topology, terms(self.topology, self._averaging.state)
-            plan = Plan(self._neighbours, agreed, self.rounds, topology.link, len(topology.nodes))
+            size, is_launched = len(topology.nodes), self._wiring.is_launched
+            plan = Plan(self._neighbours, agreed, self.rounds, topology.link, size, self._profile, is_launched)
             self._exchange = Exchange(plan, self.round, self._previous, now=0)
             self._shell = Shell(topology, self.id, self._wiring, self._exchange, self._averaging.layout)
             try:

@@ -136,7 +136,7 @@ class Simulation:
         if self._passes(connection) and (process := connection.subscriber).is_alive:
             connection.last_heard, sender = self.now, connection.publisher.id
             if isinstance(message.attached, Hello):
-                process.exchange.greeted(sender, message.attached)
+                process.exchange.greeted(sender, message.attached, self.now)
             snapshot = message.attached if isinstance(message.attached, Snapshot) else None
             process.exchange.heard(sender, message.status, snapshot, self.now)
             self._advance(process)

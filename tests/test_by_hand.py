@@ -79,14 +79,12 @@ def test_a_waiting_node_says_for_whom_and_why(site):
     document = site.wire(tiny(6, [[1, other] for other in range(2, 7)]))
     site.write(with_node(document, 0, public_key=Key.new().public), "stranger.json")
     site.node(3, file="stranger.json")
-    site.node(4, "--set", "training.step_size=0.5")
     site.node(5)
     mistyped = with_node(document, 4, public_key=Key.new().public)
     site.write(with_node(mistyped, 5, address="nowhere.invalid:7000"), "ours.json")
     node = site.node(1, file="ours.json", prepare=_know_no_names)
     node.says("waiting for 2 (connection refused")
     node.says("3 (key not accepted")
-    node.says("4 (settings differ: training.step_size is 0.1 here and 0.5 there)")
     node.says("5 (it broke off the handshake; its public_key in our file may be wrong)")
     node.says("6 (no such host (nowhere.invalid:7000))")
 
@@ -117,14 +115,25 @@ def test_models_that_differ_refuse_each_other_and_name_the_tensor(site):
         "def retouched():\n    model = frozen()\n    model[0].bias[5] += 1e-3\n    return model\n"
     )
     site.wire(tiny(4))
-    nodes = [site.node(1)]
-    nodes += [
-        site.node(id, "--set", f"model=others.py:{name}")
-        for id, name in [(2, "wider"), (3, "frozen"), (4, "retouched")]
-    ]
-    nodes[0].says("tensor 3.weight is float32[3, 16] here and float32[4, 16] there")
-    nodes[0].says("layer 1 is Tanh here and ReLU there")
-    nodes[3].says("settings differ: tensor 0.bias is frozen float32[16] #")
+    first, second = site.node(1), site.node(2, "--set", "model=others.py:wider")
+    assert "cannot train with 2: settings differ: tensor 3.weight is float32[3, 16] here" in first.wait(2).stderr
+    assert "cannot train with 1: settings differ: tensor 3.weight is float32[4, 16] here" in second.wait(2).stderr
+    assert "layer 1 is Tanh here and ReLU there" in first.stderr
+    for node in [site.node(id, "--set", f"model=others.py:{name}") for id, name in [(3, "frozen"), (4, "retouched")]]:
+        assert "settings differ: tensor 0.bias is frozen float32[16] #" in node.wait(2).stderr
+    assert not any(site.rounds_begun(id) for id in "1234")
+
+
+def test_a_run_under_way_goes_on_when_a_node_comes_with_other_settings(site):
+    site.wire(tiny(3, link={"join_timeout": 60, "timeout": 2}))
+    site.hold(1, 3)
+    running = [site.node(1).says("waiting for 2"), site.node(2, "--set", "link.join_timeout=2")]
+    site.reaches(2, 3)
+    late = site.node(3, "--set", "training.step_size=0.5").wait(2)
+    assert "cannot train with 2: settings differ: training.step_size is 0.5 here and 0.1 there" in late.stderr
+    site.release(1, 3)
+    assert "node 2 degraded (without 3)" in running[1].wait().stdout
+    assert site.record(2)["missing"]["3"].startswith("settings differ")
 
 
 def test_keys_are_private_kept_and_never_leak(site):
@@ -179,7 +188,8 @@ def test_check_is_a_trial_of_one_node(site):
     assert "link 3 settings differ: seed is 0 here and 7 there" in lines
     assert lines[-1].startswith("link 4 connection refused")
     assert site.rounds_begun(2) == []
-    site.node(1).says("waiting for 3")
+    assert [node.status for node in running] == [None, None]
+    assert "cannot train with 3: settings differ: seed is 0 here and 7 there" in site.node(1).wait(2).stderr
     running[0].signal(signal.SIGTERM)
     running[0].wait(1)
 

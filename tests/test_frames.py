@@ -4,14 +4,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from difffl.node.link.frames import TOPIC_BYTES, Assembler, Garbled, Header, Piece, decode, encode, pieces
+from difffl.node.link.frames import TOPIC_BYTES, VERSION, Assembler, Garbled, Header, Piece, decode, encode, pieces
 from difffl.node.link.layout import Layout
 from difffl.node.link.messages import Hello, Snapshot, Status
+from difffl.node.link.profile import DataProfile
 
 TOPIC = bytes(TOPIC_BYTES)
+PREFIX = TOPIC + bytes([VERSION])
 LAYOUT = Layout(np.dtype("float32"), 6)
 STATUS = Status(3, 3, True, 0.5, True, False, True)
-VALID = encode(TOPIC, Header(STATUS, Hello({"seed": "0"}, 10, 1.0), Piece(3, 10, 0.1, 0, 24)))
+PROFILE = DataProfile(("cat", "dog"), 0.5)
+VALID = encode(TOPIC, Header(STATUS, Hello({"seed": "0"}, 10, 1.0, PROFILE.summary), Piece(3, 10, 0.1, 0, 24)))
 
 values = st.recursive(
     st.none()
@@ -33,6 +36,7 @@ def receive(frames):
     except Garbled:
         return
     assert header.status.round >= 1
+    assert not header.hello or header.hello.refusal({"seed": "1"}, PROFILE).isprintable()
     assert header.status.working is None or 0 <= header.status.working < np.inf
     if snapshot:
         assert snapshot.numbers.shape == (6,)
@@ -41,7 +45,7 @@ def receive(frames):
 
 
 @settings(max_examples=500)
-@given(st.sampled_from([b"", TOPIC, TOPIC + b"\x01"]), st.binary(), st.lists(st.binary(), max_size=2))
+@given(st.sampled_from([b"", TOPIC, PREFIX]), st.binary(), st.lists(st.binary(), max_size=2))
 def test_arbitrary_bytes(prefix, header, rest):
     receive([prefix + header, *rest])
 
@@ -53,11 +57,11 @@ def test_a_valid_message_with_bytes_changed(at, replacement, data):
 
 
 @settings(max_examples=300)
-@given(st.integers(0, 2), st.integers(0, 6), values)
+@given(st.integers(0, 2), st.integers(0, 11), values)
 def test_a_valid_message_with_a_field_of_any_type(part, field, value):
     fields = msgpack.unpackb(VALID[TOPIC_BYTES + 1 :])
     fields[part][field % len(fields[part])] = value
-    receive([TOPIC + b"\x01" + msgpack.packb(fields), bytes(24)])
+    receive([PREFIX + msgpack.packb(fields), bytes(24)])
 
 
 @pytest.mark.parametrize(
@@ -65,7 +69,7 @@ def test_a_valid_message_with_a_field_of_any_type(part, field, value):
 )
 def test_deep_or_endless_headers_are_refused(packed):
     with pytest.raises(Garbled):
-        decode([TOPIC + b"\x01" + packed])
+        decode([PREFIX + packed])
 
 
 @given(st.integers(1, 30), st.integers(0, 3))

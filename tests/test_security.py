@@ -13,7 +13,7 @@ from tasks import tiny as task
 from zmq.utils.monitor import recv_monitor_message
 
 from difffl.node.learning.shared_state import SharedState
-from difffl.node.link.frames import MAX_FRAME_BYTES, Header, Piece, decode, encode, new_topic
+from difffl.node.link.frames import MAX_FRAME_BYTES, VERSION, Header, Piece, decode, encode, new_topic
 from difffl.node.link.keys import Key
 from difffl.node.link.messages import Hello, Status
 from difffl.node.peer import terms
@@ -93,7 +93,7 @@ def piece(data, **changes):
 
 
 BAD_MESSAGES = {
-    "a malformed header": lambda topic, status: [topic + b"\x01\xc1garbage"],
+    "a malformed header": lambda topic, status: [topic + bytes([VERSION]) + b"\xc1garbage"],
     "protocol version 9": lambda topic, status: [topic + b"\x09"],
     "numbers that are not finite": piece(numbers(np.nan)),
     "numbers that are not finite (too large)": piece(numbers(3e38)),

@@ -16,6 +16,10 @@ class MovingWiring(TcpWiring):
     directory: dict[str, str] = field(default_factory=dict)
     """Endpoints by id. The node enters its own, and the launcher its neighbours'."""
 
+    @property
+    def is_launched(self) -> bool:
+        return True
+
     def listen(self, publisher: Socket, node: Node) -> None:
         self.serve(publisher, Address(self.host, 0), NEIGHBOURS)
         self.directory[node.id] = publisher.get_string(zmq.LAST_ENDPOINT)

@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from difffl.node.errors import Stranded, listing, printable
+from difffl.node.errors import Mistake, Stranded, listing
 from difffl.node.link.messages import Hello, Snapshot, Status
 from difffl.node.link.neighbour import Neighbour, Standing
-from difffl.node.topology.identity import differences
+from difffl.node.link.profile import DataProfile
 from difffl.node.topology.sections import Link
 
 _NODES_A_PULSE_SECOND = 30
+_SECONDS_TO_CALL_BACK = 1.0
 
 
 class Phase(Enum):
@@ -34,12 +35,16 @@ class Plan:
     rounds: int
     limits: Link
     network_size: int
+    profile: DataProfile = field(default_factory=DataProfile)
+    is_launched: bool = False
+    """Whether one command started all the nodes, so that nobody is going to mend one of them."""
 
     @property
     def hello(self) -> Hello:
         # Where many nodes share a few cores, a status a second on every link would take a good part of them.
         pulse = max(1.0, self.network_size / _NODES_A_PULSE_SECOND)
-        return Hello(self.terms, self.rounds, min(pulse, self.limits.timeout / 5, self.limits.deadline / 5))
+        pulse = min(pulse, self.limits.timeout / 5, self.limits.deadline / 5)
+        return Hello(self.terms, self.rounds, pulse, self.profile.summary)
 
     @property
     def longest_wait(self) -> float:
@@ -99,12 +104,13 @@ class Exchange:
         neighbour.is_subscribed = neighbour.is_owed_hello = True
         neighbour.sent.clear()
 
-    def greeted(self, node: str, hello: Hello) -> None:
+    def greeted(self, node: str, hello: Hello, now: float) -> None:
         neighbour = self.neighbours[node]
-        differing = differences(self.plan.terms, hello.terms)
-        neighbour.hello, neighbour.refusal = (
-            (None, printable(f"settings differ: {differing}")) if differing else (hello, "")
-        )
+        neighbour.refusal = hello.refusal(self.plan.terms, self.plan.profile)
+        neighbour.hello = None if neighbour.refusal else hello
+        neighbour.refused_at = min(neighbour.refused_at, now) if neighbour.refusal else math.inf
+        if neighbour.refusal and self.plan.is_launched:
+            raise self._mismatch()
 
     def heard(self, node: str, status: Status, snapshot: Snapshot | None, now: float) -> None:
         if (neighbour := self.neighbours[node]).hello:
@@ -182,6 +188,13 @@ class Exchange:
         if any(each.status.settled for node, each in self.neighbours.items() if node not in absent):
             # The run is under way and waits for us, so the missing get no longer than they would in it.
             self._join_by = min(self._join_by, now + self.plan.limits.timeout)
+        elif refused := [each for each in self.neighbours.values() if each.refusal]:
+            # Stay until they have our hello, so that both ends stop and say why.
+            is_told = all(each.is_subscribed for each in refused)
+            waited = now - min(each.refused_at for each in refused)
+            if waited >= (_SECONDS_TO_CALL_BACK if is_told else self.plan.limits.timeout):
+                raise self._mismatch()
+            return False
         if absent and now < self._join_by:
             return False
         if len(absent) == len(self.neighbours) and self.round <= self.plan.rounds:
@@ -268,6 +281,11 @@ class Exchange:
     def _tell_everyone(self) -> None:
         for each in self.neighbours.values():
             each.is_owed_status = True
+
+    def _mismatch(self) -> Mistake:
+        refused = [node for node, each in self.neighbours.items() if each.refusal]
+        others = f"; nor with {listing(refused[1:])}" if refused[1:] else ""
+        return Mistake(f"cannot train with {refused[0]}: {self.neighbours[refused[0]].refusal}{others}")
 
     def _stranded(self, reasons: dict[str, str]) -> Stranded:
         named = listing(f"{node} ({why})" for node, why in reasons.items())

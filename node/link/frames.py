@@ -13,7 +13,7 @@ from difffl.node import memory
 from difffl.node.link.layout import Layout
 from difffl.node.link.messages import Amount, Bytes, Hello, Round, Snapshot, Status, is_sound
 
-VERSION = 1
+VERSION = 2
 NAME_BYTES = 8
 TOPIC_BYTES = 16
 MAX_FRAME_BYTES = 16 * 2**20

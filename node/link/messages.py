@@ -8,7 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from difffl.node.errors import printable
+from difffl.node.link.profile import DataProfile, ProfileSummary
 from difffl.node.products import inner
+from difffl.node.topology.identity import differences
 
 Round = Annotated[int, Field(ge=1, lt=2**62)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -40,6 +43,14 @@ class Hello(NamedTuple):
     rounds: Round
     pulse: Annotated[Amount, Field(ge=0.01)]
     """How many seconds apart it wants to hear a status."""
+    profile: ProfileSummary = ProfileSummary()
+
+    def refusal(self, terms: dict[str, str], profile: DataProfile) -> str:
+        """Why a node with these terms and this data cannot train with the sender. Empty where it can."""
+        # The data comes first, since a missing class also changes the model's size.
+        differing = differences(terms, self.terms)
+        reasons = profile.difference(self.profile), differing and f"settings differ: {differing}"
+        return printable("; ".join(filter(None, reasons)))
 
 
 @dataclass(frozen=True, eq=False)

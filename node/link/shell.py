@@ -11,7 +11,7 @@ from queue import Empty, Queue
 
 import zmq
 
-from difffl.node.errors import Mistake, listing, printable
+from difffl.node.errors import listing, printable
 from difffl.node.link.dialler import Dialler, Switchboard
 from difffl.node.link.exchange import Exchange, Outcome, Phase
 from difffl.node.link.frames import Assembler, Frame, Garbled, LostBase, decode
@@ -154,7 +154,7 @@ class Shell:
         try:
             status, hello, piece = decode(frames)
             if hello:
-                self._exchange.greeted(node, hello)
+                self._exchange.greeted(node, hello, now)
             if piece:
                 snapshot = self._assemblers[node].add(piece, frames[1])
             else:
@@ -166,9 +166,6 @@ class Shell:
             if not piece:
                 return
         self._exchange.heard(node, status, snapshot, now)
-        if isinstance(self._wiring, LocalWiring) and (refusal := self._exchange.neighbours[node].refusal):
-            # One command started both, so nobody is going to mend the other end.
-            raise Mistake(f"cannot train with {node}: {refusal}")
 
     def _reject(self, node: str, round: int | None, what: str, now: float) -> None:
         self._exchange.garbled(node, round, what)

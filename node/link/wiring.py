@@ -25,6 +25,7 @@ class LocalWiring:
     """`ipc://` sockets in a folder that only this user can enter. No port is opened."""
 
     folder: Path
+    is_launched = True
 
     def piece_bytes(self, snapshot_bytes: int) -> int:
         return 4 * 2**20
@@ -44,6 +45,12 @@ class TcpWiring:
     key: Key
     bind: Address | None = None
     is_one_machine: bool = False
+    """Whether one launcher started all the nodes, on one machine."""
+
+    @property
+    def is_launched(self) -> bool:
+        """Whether one launcher started all the nodes, anywhere."""
+        return self.is_one_machine
 
     @classmethod
     def for_node(cls, topology: Topology, id: str, key: Path | None, bind: str | None = None) -> "TcpWiring":
