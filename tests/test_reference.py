@@ -67,7 +67,11 @@ def test_the_correction_agrees_with_the_reference(site, codec):
 @pytest.mark.parametrize("rule", ["adaptive", "constant"])
 @pytest.mark.parametrize("strategy", ["diffusion", "consensus"])
 def test_real_processes_agree_with_the_reference(site, strategy, rule):
-    check(site, {"strategy": strategy, "weights": rule, "epsilon": EPSILON}, *reference(strategy, rule))
+    check(
+        site,
+        {"strategy": strategy, "weights": rule} | ({"epsilon": EPSILON} if strategy == "consensus" else {}),
+        *reference(strategy, rule),
+    )
 
 
 def check(site, algorithm, models, weights, codec="none"):

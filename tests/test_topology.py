@@ -30,6 +30,9 @@ MISTAKES = [
     (PAIR | {"link": {"zzz": 3}}, "link.zzz: unknown key; the keys here are codec, timeout"),
     (alone({"id": 1, "clases": [1]}), 'nodes[0].clases: unknown key; did you mean "classes"?'),
     (PAIR | {"algorithm": {"strategy": "difusion"}}, 'did you mean "diffusion"?'),
+    (PAIR | {"algorithm": {"epsilon": 0.3}}, 'algorithm.epsilon: only the strategy "consensus" uses it'),
+    (PAIR | {"algorithm": {"strategy": "corrected", "gompertz": 3}}, 'gompertz: only the weights "adaptive" use it'),
+    (PAIR | {"algorithm": {"strategy": "individual", "gompertz": 3}}, '"individual" weighs no neighbours'),
     (PAIR | {"training": {"epochs": 0}}, "training.epochs: must be greater than or equal to 1, not 0"),
     (PAIR | {"training": {"epochs": 2.5}}, "training.epochs: expected a whole number, not 2.5"),
     (PAIR | {"training": {"epochs": True}}, "training.epochs: expected a number, not true"),
@@ -154,6 +157,19 @@ def test_a_file_as_people_save_and_type_it_is_the_same_run(tmp_path, encoding):
     text = json.dumps(typed, indent=1, ensure_ascii=False).replace("\n", "\r\n")
     (tmp_path / "net.json").write_bytes(text.encode(encoding))
     assert shared_identity(read_topology(tmp_path / "net.json")) == shared_identity(parsed(clean))
+
+
+def test_an_override_may_leave_a_value_of_the_file_without_effect_but_not_bring_one():
+    consensus = PAIR | {"algorithm": {"strategy": "consensus", "epsilon": 0.3}}
+    assert parsed(consensus, **{"algorithm.strategy": "diffusion"}).document() == parsed(PAIR).document()
+    with pytest.raises(Mistake, match=r"--set algorithm\.epsilon: only the strategy"):
+        parsed(PAIR, **{"algorithm.epsilon": 0.3})
+
+
+@pytest.mark.parametrize("key", ["edges", "nodes", "watchers", "data.skewed", "data.labels", "training.metrics"])
+def test_a_long_list_of_wrong_entries_is_refused_at_the_first(key):
+    with pytest.raises(Mistake, match=rf"^--set {key}\[0\]: [^\n]*$"):
+        parsed(PAIR, **{key: [None] * 100_000})
 
 
 def test_set_takes_json_or_else_text():

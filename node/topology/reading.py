@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from pydantic_core import ErrorDetails
 from difffl.node.errors import Mistake, listing, printable, suggestion
 from difffl.node.files import read_json
 from difffl.node.topology.node_link import from_node_link
+from difffl.node.topology.sections import Algorithm
 from difffl.node.topology.settings import Topology
 from difffl.node.topology.values import Section, UnknownKey, WrongKey, shown
 
@@ -35,6 +37,15 @@ def read_topology(file: Path, overrides: Mapping[str, Any] | None = None) -> Top
     return parse_topology(read_json(file), file, overrides)
 
 
+def read_stored_topology(file: Path) -> Topology:
+    """A run folder's. Version 1 of the folder may hold keys that had no effect."""
+    document = read_json(file)
+    with suppress(ValidationError, KeyError, TypeError):
+        for key in Algorithm.model_validate(document["algorithm"]).idle_keys:
+            del document["algorithm"][key]
+    return parse_topology(document, file)
+
+
 def parse_topology(
     document: Any, file: Path, overrides: Mapping[str, Any] | None = None, origin: str | Mapping[str, str] = "--set"
 ) -> Topology:
@@ -47,9 +58,10 @@ def parse_topology(
     try:
         if "directed" in document:
             document = from_node_link(document)
+        written = document.get("algorithm", {})
         for key, value in overrides.items():
             document = _overridden(document, key.split("."), value, key)
-        return Topology.model_validate(document).located_at(file)
+        return _without_idle_keys(Topology.model_validate(document).located_at(file), written)
     except WrongKey as error:
         mistakes = [(error.key, str(error))]
     except ValidationError as error:
@@ -57,6 +69,19 @@ def parse_topology(
     origins = dict.fromkeys(overrides, origin) if isinstance(origin, str) else origin
     lines = (f"{_origin_of(key, origins) or f'{file}:'} {printable(key)}: {problem}" for key, problem in mistakes)
     raise Mistake("\n".join(lines))
+
+
+def _without_idle_keys(topology: Topology, written: object) -> Topology:
+    """A value that has an effect in the file as written is no mistake where an override takes that away."""
+    if not (idle := topology.algorithm.idle_keys):
+        return topology
+    meant = Algorithm()
+    with suppress(ValidationError):
+        meant = Algorithm.model_validate(written)
+    for key, why in idle.items():
+        if key in meant.idle_keys or getattr(meant, key) != getattr(topology.algorithm, key):
+            raise WrongKey(f"algorithm.{key}", why)
+    return topology.changed({"algorithm": {key: Algorithm.model_fields[key].default for key in idle}})
 
 
 def mistakes_in(error: ValidationError) -> list[tuple[str, str]]:

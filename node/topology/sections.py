@@ -69,10 +69,12 @@ def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Device = Annotated[str, AfterValidator(_device)]
 Samples = Annotated[Count, Field(le=10**6)]
+# Without it pydantic builds an error for each wrong entry of a list, however long.
+Ids = Annotated[tuple[NodeId, ...], Field(fail_fast=True)]
 Arguments = dict[str, JsonValue]
 Labels = Annotated[
     tuple[Text, ...],
-    Field(min_length=1, max_length=MAX_LABELS),
+    Field(min_length=1, max_length=MAX_LABELS, fail_fast=True),
     BeforeValidator(_label_names),
     AfterValidator(_distinct),
 ]
@@ -93,8 +95,20 @@ class Algorithm(Section):
     rho: Annotated[Number, Field(ge=0, le=1)] | None = None
     gamma: Annotated[Number, Field(ge=0, le=1)] | None = None
     guard: Annotated[Annotated[Number, Field(gt=1, le=10**6)] | None, BeforeValidator(_guard_factor)] = None
-    liars: Annotated[tuple[NodeId, ...], Field(min_length=1)] | None = None
+    liars: Annotated[Ids, Field(min_length=1)] | None = None
     lie: Annotated[str, AfterValidator(_code)] | None = None
+
+    @property
+    def idle_keys(self) -> dict[str, str]:
+        """Those that were changed and yet have no effect, each with the reason."""
+        idle = {}
+        if self.strategy != "consensus":
+            idle["epsilon"] = f'only the strategy "consensus" uses it, and the strategy is "{self.strategy}"'
+        if self.weights != "adaptive":
+            idle["gompertz"] = f'only the weights "adaptive" use it, and the weights are {shown(self.weights)}'
+        elif self.strategy in ("individual", CENTRALIZED):
+            idle["gompertz"] = f'the strategy "{self.strategy}" weighs no neighbours'
+        return {key: why for key, why in idle.items() if getattr(self, key) != Algorithm.model_fields[key].default}
 
     @model_validator(mode="before")
     @classmethod
@@ -125,7 +139,7 @@ class Training(Section):
     init: Annotated[str, one_of("shared", "independent")] = "shared"
     local_steps: Count | None = None
     loss: Annotated[str, code_or_one_of("cross_entropy", "mse")] = "cross_entropy"
-    metrics: tuple[Annotated[str, code_or_one_of("mae", "rmse")], ...] = ()
+    metrics: Annotated[tuple[Annotated[str, code_or_one_of("mae", "rmse")], ...], Field(fail_fast=True)] = ()
     optimizer: Annotated[Text, AfterValidator(str.lower)] = "sgd"
     optimizer_arguments: Arguments | None = None
     schedule: Annotated[str, code_or_one_of("constant", "cosine", "linear")] = "constant"
@@ -155,7 +169,7 @@ class Data(Section):
     source: Annotated[Text, _SOURCE] = "mnist"
     samples: Samples = 600
     split: Annotated[str, one_of("iid", "mixed", "classes", "dirichlet")] = "mixed"
-    skewed: tuple[NodeId, ...] | None = None
+    skewed: Ids | None = None
     classes_per_node: Count = 2
     alpha: Annotated[Number, Field(gt=0, le=10**6)] = 0.5
     root: Text | None = None
@@ -164,6 +178,7 @@ class Data(Section):
     test_share: Annotated[Number, Field(gt=0, lt=1)] = 0.2
     image_size: Annotated[Count, Field(le=4096)] | None = None
     workers: Annotated[Whole, Field(ge=0, le=256)] = 0
+    check_scales: bool = True
 
     @property
     def is_files(self) -> bool:

@@ -67,7 +67,7 @@ class Member(Section):
 class Node(Member):
     address: HostAndPort | None = None
     watch_port: Annotated[Whole, Field(ge=1, lt=2**16)] | None = None
-    classes: Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Field(min_length=1)] | None = None
+    classes: Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Field(min_length=1, fail_fast=True)] | None = None
     samples: Samples | None = None
     step_size: StepSize | None = None
     device: Device | None = None
@@ -78,8 +78,8 @@ class Topology(Section):
     """A whole run. Every node reads the same one."""
 
     format: Format = FORMAT
-    nodes: Annotated[tuple[Annotated[Node, _BARE_ID], ...], Field(min_length=1, max_length=MAX_NODES)]
-    edges: Annotated[tuple[Edge, ...], Field(max_length=MAX_EDGES)]
+    nodes: Annotated[tuple[Annotated[Node, _BARE_ID], ...], Field(min_length=1, max_length=MAX_NODES, fail_fast=True)]
+    edges: Annotated[tuple[Edge, ...], Field(max_length=MAX_EDGES, fail_fast=True)]
     algorithm: Algorithm = Algorithm()
     training: Training = Training()
     model: Annotated[str, code_or_one_of("mlp", "cnn", also=(torchvision_name,), like='"torchvision:resnet18", ')] = (
@@ -87,7 +87,7 @@ class Topology(Section):
     )
     data: Data = Data()
     link: Link = Link()
-    watchers: Annotated[tuple[Annotated[Member, _BARE_ID], ...], Field(max_length=MAX_NODES)] = ()
+    watchers: Annotated[tuple[Annotated[Member, _BARE_ID], ...], Field(max_length=MAX_NODES, fail_fast=True)] = ()
     seed: Whole = 0
 
     _file: Path = PrivateAttr(Path("topology.json"))
