@@ -1,13 +1,17 @@
 """Image folders, .npz files and torchvision's data sets: training with no code at all."""
 
 import gzip
+import io
 import shutil
+import struct
+import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 from support import REPOSITORY
 
 import difffl
@@ -101,6 +105,59 @@ def test_images_look_as_a_viewer_shows_them(tmp_path):
     assert shade(Image.fromarray(np.array([[1, 2], [3, 4]], np.uint8)), exif=turned) == [[3, 1], [4, 2]]
 
 
+def red_levels(file, size):
+    return (difffl.load_image(file, size)[0].double() * 0.229 + 0.485).numpy()
+
+
+@pytest.mark.parametrize("name", ["scan.png", "scan.tif", "scan.pgm"])
+def test_every_grey_level_of_a_deep_image_is_kept(tmp_path, name):
+    levels = np.arange(4096, dtype=np.uint16).reshape(64, 64)
+    Image.fromarray(levels).save(tmp_path / name)
+    np.testing.assert_allclose(red_levels(tmp_path / name, 64) * 65535, levels, atol=0.05)
+
+
+def test_a_pgm_that_says_it_has_12_bits_reaches_white(tmp_path):
+    (tmp_path / "scan.pgm").write_bytes(b"P5 2 2 4095 " + np.array([0, 1, 2048, 4095], ">u2").tobytes())
+    np.testing.assert_allclose(red_levels(tmp_path / "scan.pgm", 2) * 4095, [[0, 1], [2048, 4095]], atol=0.05)
+
+
+def test_deep_colour_that_would_lose_nearly_all_its_levels_is_refused(tmp_path):
+    def write(highest):
+        rows = b"\0" + np.array([highest, 0, 0], ">u2").tobytes()
+        chunks = {b"IHDR": struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), b"IDAT": zlib.compress(rows), b"IEND": b""}
+        with (tmp_path / "scan.png").open("wb") as file:
+            file.write(b"\x89PNG\r\n\x1a\n")
+            for kind, contents in chunks.items():
+                PngImagePlugin.putchunk(file, kind, contents)
+        return tmp_path / "scan.png"
+
+    assert red_levels(write(65535), 1) == pytest.approx(1)
+    with pytest.raises(Mistake, match=r"scan\.png.*upper 8 bits of 16-bit colour"):
+        difffl.load_image(write(4095))
+
+
+@pytest.mark.parametrize("name", ["photo.png", "photo.jpg", "photo.tif", "photo.webp"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_pillows(tmp_path, name, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(np.arange(0, 240, 10, np.uint8).reshape(4, 6)).save(tmp_path / name, exif=exif)
+    ImageOps.exif_transpose(Image.open(io.BytesIO((tmp_path / name).read_bytes()))).save(tmp_path / "upright.bmp")
+    assert torch.equal(difffl.load_image(tmp_path / name, 6), difffl.load_image(tmp_path / "upright.bmp", 6))
+
+
+def test_odd_exif_data_spoils_no_image(tmp_path):
+    turned, text_for_a_number = struct.pack("<2HI4s", 0x0112, 3, 1, b"\6"), struct.pack("<2HI4s", 0x011A, 2, 3, b"72")
+    image = Image.fromarray(np.array([[1, 2], [3, 4]], np.uint8))
+    for exif, shown in [
+        (b"II*\0\x08\0\0\0\2\0" + turned + text_for_a_number + bytes(4), [[3, 1], [4, 2]]),
+        (b"no TIFF header", [[1, 2], [3, 4]]),
+        (b"II*\0", [[1, 2], [3, 4]]),
+    ]:
+        image.save(tmp_path / "photo.png", exif=b"Exif\0\0" + exif)
+        assert (red_levels(tmp_path / "photo.png", 2) * 255).round().tolist() == shown
+
+
 def test_mistakes_in_image_folders(tmp_path):
     write_images(tmp_path / "a", ["dark", "grey"])
     with pytest.raises(Mistake, match=r'need data.labels.*\["dark", "grey"\]'):
@@ -150,6 +207,32 @@ def test_mistakes_in_arrays(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(Mistake, match=message):
         load(tmp_path, source="{id}.npz")
+
+
+@pytest.mark.parametrize("shape", [(24, 20, 3), (24, 20, 1), (24, 20, 4), (24, 24, 13)])
+def test_float_images_reach_a_built_in_model_with_their_channels_first(tmp_path, shape):
+    images = np.random.RandomState(0).rand(10, *shape).astype(np.float32)
+    for saved in (images, images.transpose(0, 3, 1, 2)):
+        np.savez(tmp_path / "a.npz", x=saved, y=Y)
+        inputs, _ = load(tmp_path, model="cnn", source="{id}.npz", test="a.npz").train.tensors
+        assert np.array_equal(inputs, images.transpose(0, 3, 1, 2))
+
+
+def test_rgba_arrays_are_read_as_image_files_are(tmp_path):
+    images = np.random.RandomState(0).randint(256, size=(10, 9, 9, 4), dtype=np.uint8)
+    np.savez(tmp_path / "a.npz", x=images, y=Y)
+    Image.fromarray(images[0]).save(tmp_path / "first.png")
+    inputs, _ = load(tmp_path, model="cnn", source="{id}.npz", test="a.npz").train.tensors
+    torch.testing.assert_close(inputs[0], difffl.load_image(tmp_path / "first.png", 9))
+
+
+def test_a_data_set_that_needs_scipy_says_so(tmp_path, monkeypatch):
+    for method in ("download", "_check_integrity"):
+        monkeypatch.setattr(f"torchvision.datasets.SVHN.{method}", lambda self: True)
+    monkeypatch.setitem(sys.modules, "scipy", None)
+    monkeypatch.delitem(sys.modules, "scipy.io", raising=False)
+    with pytest.raises(Mistake, match="torchvision reads SVHN with scipy; install it"):
+        load(tmp_path, source="torchvision:SVHN", root="cache")
 
 
 def test_sites_that_see_different_classes_are_told_to_list_them(site):

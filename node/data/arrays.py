@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from difffl.node.data.pixels import standardised
+from difffl.node.data.pixels import has_channels_last, on_white, standardised
 from difffl.node.data.pool import Pool
 from difffl.node.errors import Mistake, listing, suggestion
 from difffl.node.topology.sections import label_key
@@ -70,6 +70,10 @@ def _inputs(x: Array, name: str, topology: Topology) -> Tensor:
             return standardised(x.reshape(*x.shape[:3], -1))
         if x.shape[1] in (1, 3):
             return standardised(np.moveaxis(x, 1, -1))
+    if topology.model != "mlp" and not code_name(topology.model):
+        if x.dtype == np.uint8 and has_channels_last(x.shape) and x.shape[-1] == 4:
+            return standardised(on_white(x))
+        x = x[:, None] if x.ndim == 3 else np.moveaxis(x, -1, 1) if has_channels_last(x.shape) else x
     # A model of the user's own may need whole numbers, for an embedding.
     keeps_integers = x.dtype.kind in "iu" and code_name(topology.model)
     return _tensor(x[:, None] if x.ndim == 1 else x, name, np.int64 if keeps_integers else np.float32)

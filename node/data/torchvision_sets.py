@@ -53,6 +53,9 @@ def _open(name: str, root: Path, topology: Topology) -> list[Any]:
     try:
         with lock, redirect_stdout(sys.stderr):
             return [kind(str(root), download=True, **{key: value}) for value in values]
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        raise topology.mistake("data.source", f"torchvision reads {name} with {package}; install it") from None
     except (OSError, RuntimeError, ValueError) as error:
         raise Failure(f"{name} is not in {root} (data.root), and could not be downloaded: {error}") from None
 
