@@ -12,10 +12,10 @@ from difffl.launcher.graphs import graph_of
 from difffl.launcher.probing import probe_links
 from difffl.launcher.warming import warm_up
 from difffl.node.errors import Failure, listing
+from difffl.node.learning.dry_run import build_task
 from difffl.node.learning.learner import Learner
 from difffl.node.learning.models import build_model, is_sized_from_data
 from difffl.node.learning.shared_state import SharedState
-from difffl.node.learning.task import build_task
 from difffl.node.link.wiring import TcpWiring
 from difffl.node.peer import terms
 from difffl.node.rules import weight_rule
@@ -43,8 +43,9 @@ def graph_facts(topology: Topology) -> Facts:
 
 def model_facts(topology: Topology) -> Facts:
     source, first = warm_up(topology), topology.running[0]
-    if not is_sized_from_data(topology):
-        yield from _traffic(topology, build_model(topology, first, None))
+    model = None if is_sized_from_data(topology) else build_model(topology, first, None)
+    if model is not None and not any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        yield from _traffic(topology, model)
     elif topology.data.is_dealt:
         yield from _traffic(topology, build_task(_on_cpu(topology), first, source).model)
     else:

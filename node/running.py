@@ -12,9 +12,10 @@ from difffl.node.data.sources import Source
 from difffl.node.errors import Diverged, Failure, Mistake, Stranded, explanation
 from difffl.node.files import writing
 from difffl.node.journal import Journal
+from difffl.node.learning.dry_run import build_task
 from difffl.node.learning.learner import Learner
-from difffl.node.learning.task import build_task
 from difffl.node.learning.testing import Tester
+from difffl.node.link.profile import DataProfile
 from difffl.node.link.wiring import Wiring
 from difffl.node.peer import Peer
 from difffl.node.stopping import Interrupted, Stop
@@ -62,7 +63,14 @@ def _run(job: Job, record: Record, stop: Stop, source: Source) -> None:
     task = build_task(topology, id, source)
     record.samples, record.classes, record.sizing = task.train.count, source.dealt_classes(id), task.sizing
     learner, tester = Learner(topology, id, task), Tester(topology, task)
-    peer = Peer(topology, id, task.model, samples=task.train.count, wiring=job.wiring)
+    peer = Peer(
+        topology,
+        id,
+        task.model,
+        samples=task.train.count,
+        wiring=job.wiring,
+        profile=DataProfile(task.classes, task.scale),
+    )
     journal = Journal(job.folder, record, stop, task.model, learner, peer)
     journal.resume()
     peer.pause = journal.pause
@@ -78,7 +86,7 @@ def _run(job: Job, record: Record, stop: Stop, source: Source) -> None:
 
 def _ending(error: BaseException) -> Ending:
     kinds = {Interrupted: Ending.INTERRUPTED, Stranded: Ending.STRANDED, Mistake: Ending.MISTAKE}
-    return kinds.get(type(error), Ending.FAILED)
+    return next((ending for kind, ending in kinds.items() if isinstance(error, kind)), Ending.FAILED)
 
 
 def _log_to(file: Path) -> None:

@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from difffl.node.learning.kernels import fast_dense_layers
-from difffl.node.learning.objective import IGNORED_LABEL, cross_entropy
+from difffl.node.learning.loss_calls import IGNORED_LABEL
+from difffl.node.learning.losses import cross_entropy
 
 CPU = torch.device("cpu")
 

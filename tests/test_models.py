@@ -85,7 +85,8 @@ def test_plain_sgd_is_torchs_to_the_bit():
         optimizer.param_groups[0]["lr"] = 0.037
         for _ in range(5):
             model.zero_grad()
-            optimizer.step(model(inputs).square().mean().backward)
+            model(inputs).square().mean().backward()
+            optimizer.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
@@ -103,7 +104,11 @@ def test_every_optimizer_of_torch_steps_and_survives_a_checkpoint(name, tmp_path
             return loss
 
         optimizer.param_groups[0]["lr"] = 0.01
-        optimizer.step(closure)
+        if name == "LBFGS":
+            optimizer.step(closure)
+        else:
+            closure()
+            optimizer.step()
 
     layer = nn.Embedding(4, 4, sparse=name == "SparseAdam")
     step(layer, optimizer := build_optimizer(topology, [layer.weight]))
@@ -165,16 +170,6 @@ def test_a_test_batch_is_sized_by_what_a_sample_becomes_inside_the_model(site, m
     (site / "noting.py").write_text(NOTES_ITS_BATCHES)
     site.write(tiny(1, epochs=1) | {"model": f"noting.py:{model}"})
     assert max(map(int, re.findall(r"batch (\d+)", site.launch().stderr))) == largest
-
-
-def test_layers_that_a_model_keeps_in_eval_mode_stay_there(site):
-    (site / "kept.py").write_text(
-        "import torch, tiny\ndef model():\n"
-        "    return torch.nn.Sequential(torch.nn.BatchNorm1d(8).eval(), tiny.model())\n"
-    )
-    site.write(tiny(1) | {"model": "kept.py:model"})
-    site.launch()
-    assert load_file(site / "run/nodes/1/model.safetensors")["0.num_batches_tracked"] == 0
 
 
 def test_code_from_a_package_and_a_file_open_at_import_are_each_nodes_own(site):

@@ -1,37 +1,52 @@
 """Samples in batches: one endless stream for training, and single passes for testing."""
 
-import signal
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count, islice
-from typing import Any, cast
+from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from difffl.node.data.pool import Samples
+from difffl.node.data.workers import read_by_workers
 from difffl.node.errors import Mistake
 from difffl.node.seeds import derive, generator
 
 Batch = tuple[Any, Any]
 
+MAX_COUNTED, MAX_COUNTING_SECONDS = 10**6, 30
+"""For an iterable data set that does not give its length."""
+
 
 @dataclass(frozen=True)
 class Batches:
+    """A data set, and the ways to go through it."""
+
     samples: Samples
     workers: int = 0
 
     @cached_property
     def count(self) -> int:
-        return len(self.samples) if hasattr(self.samples, "__len__") else sum(1 for _ in self.samples)
+        return len(self.samples) if hasattr(self.samples, "__len__") else _counted(self.samples)
+
+    def picked(self, indices: list[int]) -> Batch:
+        """A few samples, read in this process. Past the last one they start again."""
+        indices = [each % self.count for each in indices]
+        if isinstance(self.samples, IterableDataset):
+            found = {at: each for at, each in enumerate(islice(self._lap(), max(indices) + 1)) if at in indices}
+            return _collated([found[each] for each in indices])
+        return self[indices]
 
     def once(self, size: int) -> Iterator[tuple[int, Batch]]:
         """Every sample in order, with each batch's length."""
         if isinstance(self.samples, IterableDataset):
-            return ((len(chunk), _collated(chunk)) for chunk in _chunks(self.samples, size))
+            return ((len(chunk), _collated(chunk)) for chunk in _chunks(islice(self._lap(), self.count), size))
         spans = [range(start, min(start + size, self.count)) for start in range(0, self.count, size)]
         return zip(map(len, spans), self._load(spans, seed=0), strict=True)
 
@@ -55,22 +70,32 @@ class Batches:
     def _load(self, batches: Iterable[range | list[int]], seed: int) -> Iterator[Batch]:
         if not self.workers or type(self.samples) is TensorDataset:
             return map(self.__getitem__, batches)
-        luck = torch.Generator().manual_seed(seed)
-        options: dict[str, Any] = {"num_workers": self.workers, "worker_init_fn": _ignore_ctrl_c, "generator": luck}
-        return iter(DataLoader(cast(Any, self), batch_size=None, sampler=batches, **options))
+        return read_by_workers(self, batches, self.workers, seed)
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "Batches"], tuple[bytes]]:
+        """For spawned workers, since pickle takes no lambda and no class that was defined in a function."""
+        return _sent_to_worker, (cloudpickle.dumps(self.samples),)
 
     def _lap(self) -> Iterator[Any]:
         samples = iter(self.samples)
         try:
             yield next(samples)
         except StopIteration:
-            raise Mistake("the training data can be read only once; its __iter__ must start afresh") from None
+            raise Mistake("an iterable data set can be read only once; its __iter__ must start afresh") from None
         yield from samples
 
 
-def _ignore_ctrl_c(_worker: int) -> None:
-    """The node needs its workers until it has finished its step and saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _counted(samples: Iterable[Any]) -> int:
+    seen, give_up_at = 0, time.monotonic() + MAX_COUNTING_SECONDS
+    for seen, _ in enumerate(samples, 1):
+        if seen > MAX_COUNTED or time.monotonic() > give_up_at:
+            remedy = "give it a __len__: the samples in one epoch, or in one test"
+            raise Mistake(f"the iterable data set {type(samples).__name__} has no end after {seen:,} samples; {remedy}")
+    return seen
+
+
+def _sent_to_worker(samples: bytes) -> Batches:
+    return Batches(cloudpickle.loads(samples))
 
 
 def _rows(inputs: Tensor, targets: Tensor, *, indices: range | list[int]) -> Batch:
@@ -98,12 +123,11 @@ def _collated(samples: list[Any]) -> Batch:
     return inputs, targets
 
 
-def on_device(value: Any, device: torch.device) -> Any:
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.to(device)
-    if hasattr(value, "items"):
-        return {key: on_device(each, device) for key, each in value.items()}
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(change, each) for key, each in value.items()}
     if isinstance(value, tuple | list):
-        moved = [on_device(each, device) for each in value]
-        return getattr(value, "_make", type(value))(moved)
+        return getattr(value, "_make", type(value))([map_tensors(change, each) for each in value])
     return value

@@ -1,7 +1,7 @@
 """From `data.source` to one node's training and test samples."""
 
 from functools import cached_property
-from itertools import chain
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
 
 from difffl.node.data import mnist
 from difffl.node.data.arrays import array_pool
+from difffl.node.data.batches import Batches
 from difffl.node.data.idx import idx_files, idx_pool
 from difffl.node.data.pixels import DEFAULT_IMAGE_SIZE
 from difffl.node.data.pool import Indices, Pool, Samples
@@ -121,6 +122,8 @@ def _is_data_set(value: object) -> bool:
 def _joined(parts: tuple[Samples, ...]) -> Samples:
     if len(parts) == 1:
         return parts[0]
-    if any(isinstance(part, IterableDataset) for part in parts):
-        return list(chain.from_iterable(parts))  # Batches must mix the nodes' samples.
-    return ConcatDataset(parts)
+    # Batches must mix the nodes' samples, so a stream is read into memory.
+    listed: list[Samples] = [
+        list(islice(each, Batches(each).count)) if isinstance(each, IterableDataset) else each for each in parts
+    ]
+    return ConcatDataset(listed)

@@ -1,6 +1,11 @@
-"""Keeping part of a model as it is."""
+"""Keeping part of a model as it is, and putting the rest into training mode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import nn
+
+_MARK = "_is_frozen_by_difffl"
 
 
 def freeze(module: nn.Module) -> None:
@@ -10,6 +15,7 @@ def freeze(module: nn.Module) -> None:
     parameters under the same names, and the layers that hold them go into eval mode, where they must stay.
     """
     module.requires_grad_(False)
+    setattr(module, _MARK, True)
     for layer in module.modules():
         stored = layer.state_dict().keys()
         for name, buffer in list(layer.named_buffers(recurse=False)):
@@ -18,9 +24,19 @@ def freeze(module: nn.Module) -> None:
                 layer.training = False
 
 
-def wake(model: nn.Module) -> None:
-    """Libraries hand pretrained models over in eval mode. All but what `freeze` has frozen must train."""
+def enter_training_mode(model: nn.Module) -> None:
+    """All of it, as `model.train()` does, except what `freeze` froze and nothing has made trainable since."""
     model.train()
     for layer in model.modules():
-        if isinstance(getattr(layer, "running_mean", None), nn.Parameter):
+        is_frozen = getattr(layer, _MARK, False) and not any(each.requires_grad for each in layer.parameters())
+        if is_frozen or isinstance(getattr(layer, "running_mean", None), nn.Parameter):
             layer.eval()
+
+
+@contextmanager
+def testing_mode(model: nn.Module) -> Iterator[None]:
+    model.eval()
+    try:
+        yield
+    finally:
+        enter_training_mode(model)

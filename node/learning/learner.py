@@ -2,25 +2,31 @@
 
 from collections.abc import Iterator
 from functools import partial
-from math import ceil
+from math import ceil, isfinite
 from typing import Any
 
 from torch import Tensor
+from torch.optim import LBFGS
 
 from difffl.node.data.batches import Batch
 from difffl.node.learning.optimizers import build_optimizer, schedule
-from difffl.node.learning.task import Task
+from difffl.node.learning.task import Task, refuse_not_finite
 from difffl.node.seeds import random_state, restore_random_state, seed_everything
 from difffl.node.topology.settings import Topology
 
 
 class Learner:
+    """Trains a task as a plain PyTorch loop would, and can be saved between any two steps."""
+
     def __init__(self, topology: Topology, id: str, task: Task) -> None:
         training = topology.training
         self._topology, self._id, self._task = topology, id, task
         self.steps = training.local_steps or ceil(task.train.count / (training.batch_size * training.rounds_per_epoch))
-        self._parameters = [each for each in task.model.parameters() if each.requires_grad]
-        self._optimizer, self._schedule = build_optimizer(topology, self._parameters), schedule(topology)
+        self._schedule = schedule(topology)
+        self._parameters = dict(task.model.named_parameters())
+        self._groups = [[name for name, each in self._parameters.items() if each.requires_grad]]
+        """The optimizer's parameters. Those that are unfrozen later form further groups."""
+        self._start_optimizer()
         self._batches: Iterator[Batch] | None = None
         self._round, self._steps_done = 0, 0
         self._random_state: dict[str, Any] | None = None
@@ -42,7 +48,7 @@ class Learner:
         for group in self._optimizer.param_groups:
             group["lr"] = self.step_size(round)
         while self._steps_done < self.steps:
-            self._optimizer.step(partial(self._gradients, next(self._batches)))
+            self._step(next(self._batches))
             self._steps_done += 1
             yield
         self._clear_gradients()
@@ -52,17 +58,41 @@ class Learner:
             "round": self._round,
             "steps_done": self._steps_done,
             "optimizer": self._optimizer.state_dict(),
+            "unfrozen": self._groups[1:],
             "random": self._random_state or random_state(self._task.device),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._round, self._steps_done, self._random_state = state["round"], state["steps_done"], state["random"]
-        self._optimizer.load_state_dict(state["optimizer"])
+        self._groups[1:] = state.get("unfrozen", [])
+        self._start_optimizer()
+        if state["optimizer"]:
+            self._optimizer.load_state_dict(state["optimizer"])
+
+    def _start_optimizer(self) -> None:
+        first, *later = ([self._parameters[name] for name in group] for group in self._groups)
+        self._optimizer = build_optimizer(self._topology, first)
+        for group in later:
+            self._optimizer.add_param_group({"params": group})
+        known = {name for group in self._groups for name in group}
+        self._frozen = {name: each for name, each in self._parameters.items() if name not in known}
+
+    def _step(self, batch: Batch) -> None:
+        if isinstance(self._optimizer, LBFGS):
+            self._optimizer.step(partial(self._gradients, batch))
+            return
+        self._gradients(batch)  # Not as a closure, since the optimizer's hooks run before that.
+        if unfrozen := [name for name, each in self._frozen.items() if each.requires_grad]:
+            self._groups.append(unfrozen)
+            step_size = self._optimizer.param_groups[0]["lr"]
+            self._optimizer.add_param_group({"params": [self._frozen.pop(name) for name in unfrozen], "lr": step_size})
+        self._optimizer.step()
 
     def _enter(self, round: int) -> None:
         if round > self._round + 1:
             # The model is now the neighbours', so what the optimizer remembers is of another one.
-            self._optimizer, self._batches = build_optimizer(self._topology, self._parameters), None
+            self._start_optimizer()
+            self._batches = None
         if round > self._round:
             self._round, self._steps_done = round, 0
             seed_everything("round", self._topology.seed, self._id, round, device=self._task.device)
@@ -73,9 +103,11 @@ class Learner:
     def _gradients(self, batch: Batch) -> Tensor:
         self._clear_gradients()
         loss: Tensor = self._task.loss(*self._task.predict(batch))
+        if not isfinite(loss.item()):
+            refuse_not_finite("training", batch)
         loss.backward()
         return loss
 
     def _clear_gradients(self) -> None:
-        for parameter in self._parameters:
+        for parameter in self._parameters.values():
             parameter.grad = None

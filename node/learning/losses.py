@@ -1,8 +1,7 @@
-"""The loss and the metrics: each takes a batch's output and target, and gives its mean over the batch."""
+"""The loss that a topology names, and the form in which it needs its targets."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,101 +9,72 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from difffl.node.errors import Mistake
+from difffl.node.learning.loss_calls import LossCall, Measure, Scored, first_call
+from difffl.node.learning.outputs import both_described, has_one_for_each, is_whole, prediction
 from difffl.node.topology.code import load_code, named_code
 from difffl.node.topology.settings import Topology
 
-Measure = Callable[[Any, Any], Any]
-
-IGNORED_LABEL = -100
-"""torch's mark for a target that does not count, such as padding."""
 _FEW_CLASSES, _MANY_ROWS = 16, 256
 
 
-@dataclass(frozen=True)
-class Metric:
-    measure: Measure
-    finish: Callable[[float], float] = float
-    """Applied to the mean over the whole test set."""
+def class_axes(logits: Any, labels: Any) -> list[int]:
+    """Where the classes can be, going by the shapes: on axis 1 as torch has them, or last as in a sequence model."""
+    if not isinstance(logits, Tensor) or not isinstance(labels, Tensor) or logits.dim() < 2:
+        return []
+    shape = logits.shape
+    return [axis for axis in sorted({1, len(shape) - 1}) if shape[:axis] + shape[axis + 1 :] == labels.shape]
 
 
-def prediction(output: Any) -> Any:
-    """transformers and torchvision wrap theirs."""
-    return output if isinstance(output, Tensor) else getattr(output, "logits", output)
-
-
-def logits_for(output: Any, target: Any) -> Tensor | None:
-    """The logits with the classes on axis 1, if the target holds a class for each of them."""
+def cross_entropy(output: Any, target: Any, class_axis: int | None = None) -> Tensor:
+    """`class_axis` settles it where the shapes allow two."""
     logits = prediction(output)
-    if not isinstance(logits, Tensor) or not isinstance(target, Tensor) or target.is_floating_point():
-        return None
-    shape, labelled = logits.shape, target.shape
-    if shape[:-1] == labelled and labelled:
-        return logits if len(shape) == 2 else logits.movedim(-1, 1)  # A sequence model has them last.
-    return logits if len(shape) > 2 and shape[:1] + shape[2:] == labelled else None
-
-
-def cross_entropy(output: Any, target: Any) -> Tensor:
-    if (logits := logits_for(output, target)) is not None:
+    if axes := class_axes(logits, target):
+        if (axis := axes[0] if len(axes) == 1 else class_axis) is None:
+            raise Mistake(
+                f"{both_described(logits, target)} leave open which axis holds the classes; have the model put them "
+                'on axis 1, and set training.loss to "torch.nn:CrossEntropyLoss"'
+            )
+        logits, target = logits if axis == 1 else logits.movedim(axis, 1), _labels(target)
         if logits.dim() == 2 and logits.shape[1] < _FEW_CLASSES and len(logits) >= _MANY_ROWS and logits.is_cpu:
             # torch vectorises along the last axis, and a few classes do not fill a register.
             logits, target = logits.T[None], target[None]
-        return functional.cross_entropy(logits, target.long())
-    logits = prediction(output)
-    if not (_same_shape(logits, target) and logits.dim() > 1 and logits.shape[1] > 1):
-        is_column = isinstance(target, Tensor) and not target.is_floating_point() and target.shape[1:] == (1,)
-        hint = "drop the labels' last dimension" if is_column else 'for regression, set training.loss to "mse"'
-        if isinstance(target, Tensor) and target.shape[1:].numel() > 1:
-            hint = 'for several labels a sample, use floats and the loss "torch.nn:BCEWithLogitsLoss"'
-        raise Mistake(f"cross-entropy needs logits and whole-number labels, not {_both(logits, target)}; {hint}")
-    return functional.cross_entropy(logits, target.to(logits.dtype))
-
-
-def hits(output: Any, target: Any, has_soft_labels: bool) -> tuple[int, int]:
-    """How many predictions are right, out of how many. (0, 0) where they are not classes."""
-    if has_soft_labels and _same_shape(prediction(output), target):
-        return int((prediction(output).argmax(1) == target.argmax(1)).sum()), target[:, 0].numel()
-    if (logits := logits_for(output, target)) is None or logits.shape[1] < 2:
-        return 0, 0
-    return int((logits.argmax(1) == target).sum()), int((target != IGNORED_LABEL).sum())
-
-
-def errors(output: Any, target: Any) -> Tensor:
-    predicted = prediction(output)
-    if not _has_one_for_each(predicted, target):
-        raise Mistake(f"regression needs an output for each target, not {_both(predicted, target)}")
-    difference: Tensor = predicted - target.reshape(predicted.shape).to(predicted.dtype)
-    return difference
+        return functional.cross_entropy(logits, target)
+    are_tensors = isinstance(logits, Tensor) and isinstance(target, Tensor)
+    if are_tensors and logits.shape == target.shape and logits.dim() > 1 and logits.shape[1] > 1:
+        if (target.sum(1) > 1.01).any():
+            problem = "a sample's targets add up to more than 1"
+            raise Mistake(f'{problem}; for several labels a sample, set training.loss to "torch.nn:BCEWithLogitsLoss"')
+        return functional.cross_entropy(logits, target.to(logits.dtype))
+    if not are_tensors:
+        hint = 'return the logits as a tensor, first in a tuple or as "logits", or give a training.loss of your own'
+    elif not is_whole(target):
+        hint = 'for regression, set training.loss to "mse"'
+    else:
+        hint = 'for one output that says yes or no, set training.loss to "torch.nn:BCEWithLogitsLoss"'
+    raise Mistake(f"cross-entropy needs logits and whole-number labels, not {both_described(logits, target)}; {hint}")
 
 
 def mse(output: Any, target: Any) -> Tensor:
-    return errors(output, target).square().mean()
+    return functional.mse_loss(*side_by_side(output, target))
 
 
-_METRICS = {"rmse": Metric(mse, math.sqrt), "mae": Metric(lambda output, target: errors(output, target).abs().mean())}
+def side_by_side(output: Any, target: Any) -> tuple[Tensor, Tensor]:
+    predicted = prediction(output)
+    if not has_one_for_each(predicted, target):
+        raise Mistake(f"regression needs an output for each target, not {both_described(predicted, target)}")
+    return predicted, target.reshape(predicted.shape).to(predicted.dtype)
 
 
-def loss_function(topology: Topology, device: torch.device) -> Measure:
-    if "training.loss" in named_code(topology):
-        return _own(topology, "training.loss", device)
-    return mse if topology.training.loss == "mse" else cross_entropy
+def _labels(target: Tensor) -> Tensor:
+    if not is_whole(target):
+        raise Mistake('the targets hold fractions, which are no classes; for regression, set training.loss to "mse"')
+    return target.long()
 
 
-def metrics(topology: Topology, device: torch.device) -> dict[str, Metric]:
-    code, found = named_code(topology), {}
-    for index, name in enumerate(topology.training.metrics):
-        if (key := f"training.metrics[{index}]") in code:
-            found[name if code[key].name in found else code[key].name] = Metric(_own(topology, key, device))
-        else:
-            found[name] = _METRICS[name]
-    if topology.training.loss == "mse":
-        found.setdefault("rmse", _METRICS["rmse"])
-    return found
-
-
-def _own(topology: Topology, key: str, device: torch.device) -> Measure:
-    """A function, or a class such as `torch.nn:L1Loss`."""
+def own_measure(topology: Topology, key: str, device: torch.device) -> Any:
+    """What a setting names: a function, an object, or a class such as `torch.nn:L1Loss`."""
     named = load_code(topology, key)
-    measure: Measure = named() if isinstance(named, type) else named
+    measure = named() if isinstance(named, type) else named
     if isinstance(measure, nn.Module):
         measure.to(device)
     if not getattr(measure, "__module__", "").startswith("torch.nn"):
@@ -112,35 +82,40 @@ def _own(topology: Topology, key: str, device: torch.device) -> Measure:
 
     def aligned(output: Any, target: Any) -> Any:
         predicted = prediction(output)
-        if _has_one_for_each(predicted, target) and target.is_floating_point():
-            target = target.reshape(predicted.shape).to(predicted.dtype)
+        if has_one_for_each(predicted, target) and not isinstance(measure, nn.MultiLabelMarginLoss):
+            return measure(*side_by_side(predicted, target))
         return measure(predicted, target)
 
     return aligned
 
 
-def _has_one_for_each(predicted: Any, target: Any) -> bool:
-    """Then the target needs the output's shape: broadcast, (n, 1) and (n,) give n² errors and train to the mean."""
-    return (
-        isinstance(predicted, Tensor)
-        and isinstance(target, Tensor)
-        and predicted.squeeze().shape == target.squeeze().shape
-    )
+def own_loss(topology: Topology, device: torch.device) -> Measure | None:
+    return own_measure(topology, "training.loss", device) if "training.loss" in named_code(topology) else None
 
 
-def described(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    if hasattr(value, "items"):
-        return "{" + ", ".join(f"{key}: {described(each)}" for key, each in value.items()) + "}"
-    if isinstance(value, tuple | list):
-        return f"({', '.join(map(described, value[:8]))})"
-    return type(value).__name__
+def takes_classes(loss: Measure, target: Tensor) -> bool:
+    """Whether a built-in model needs an output for each class, as opposed to one for each number of the target."""
+    for width in (target[0].numel() + 1, target[0].numel()):
+        call = first_call(loss, torch.zeros(len(target), width, device=target.device), torch.zeros_like(target))
+        if call and call.targets.numel() == target.numel():
+            return call.kind is Scored.CLASSES and target[0].numel() == 1
+        if call:
+            break
+    return not target.is_floating_point()
 
 
-def _same_shape(one: Any, other: Any) -> bool:
-    return isinstance(one, Tensor) and isinstance(other, Tensor) and one.shape == other.shape
-
-
-def _both(output: Any, target: Any) -> str:
-    return f"an output of {described(output)} and a target of {described(target)}"
+def target_form(loss: Measure | None, output: Any, target: Any) -> Callable[[Tensor], Tensor] | None:
+    """The conversion without which torch would refuse these targets. `loss` is None for our cross-entropy."""
+    call = first_call(loss, output, target) if loss else LossCall(Scored.CLASSES, prediction(output), target, {})
+    if not (call and isinstance(call.scores, Tensor) and isinstance(target, Tensor)):
+        return None
+    scores, given = call.scores, call.targets
+    if call.kind is Scored.CLASSES:
+        if given.shape == target.shape == (*scores.shape[:1], 1, *scores.shape[2:]) != scores.shape:
+            return lambda column: _labels(column.squeeze(1))
+        return _labels if class_axes(scores, given) and given.dtype is not torch.int64 else None
+    if loss and not given.is_floating_point():
+        with suppress(RuntimeError, IndexError):  # The loss may also use them as indices.
+            loss(output, target.to(dtype := scores.dtype))
+            return lambda whole: whole.to(dtype)
+    return None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from difffl.node.errors import suggestion
+from difffl.node.learning.devices import PortablePool
 from difffl.node.seeds import seed_everything
 from difffl.node.storage.record import Sizing
 from difffl.node.topology.code import load_code, named_code
@@ -24,7 +25,7 @@ def cnn(sizing: Sizing) -> nn.Module:
     """Two convolutions and two dense layers, for images of any size."""
     channels, *sides = sizing.input
     height, width = (min(7, ceil(side / 4)) for side in sides)
-    shrink = nn.AdaptiveAvgPool2d((height, width)) if max(sides) > 28 else nn.Identity()
+    shrink = PortablePool((height, width)) if max(sides) > 28 else nn.Identity()
     model = _glorot(
         *(nn.Conv2d(channels, 16, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()),
         *(nn.Conv2d(16, 32, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()),

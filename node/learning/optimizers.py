@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from difffl.node.errors import suggestion
 from difffl.node.topology.code import load_code, named_code
@@ -24,7 +25,8 @@ _SCHEDULES: dict[str, Schedule] = {
 class Optimizer(Protocol):
     param_groups: list[dict[str, Any]]
 
-    def step(self, closure: Callable[[], Any]) -> object: ...
+    def step(self) -> object: ...
+    def add_param_group(self, param_group: dict[str, Any]) -> None: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
@@ -33,11 +35,13 @@ class PlainSGD:
     """torch.optim.SGD with its defaults, to the bit, without the seconds of imports that its first use costs."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self._parameters = parameters
+        self._parameters = list(parameters)
         self.param_groups: list[dict[str, Any]] = [{"lr": 0.0}]
 
-    def step(self, closure: Callable[[], Tensor]) -> None:
-        closure()
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._parameters += param_group["params"]
+
+    def step(self) -> None:
         with torch.no_grad():
             for parameter in self._parameters:
                 if (gradient := parameter.grad) is not None:
@@ -52,7 +56,7 @@ class PlainSGD:
 
 def build_optimizer(topology: Topology, parameters: list[nn.Parameter]) -> Optimizer:
     name, given = topology.training.optimizer, topology.training.optimizer_arguments or {}
-    if name == "sgd" and not given:
+    if name == "sgd" and not (given or _global_optimizer_pre_hooks or _global_optimizer_post_hooks):
         return PlainSGD(parameters)
     kinds = {key: kind for key, kind in vars(torch.optim).items() if isinstance(kind, type) and key != "Optimizer"}
     if not (kind := next((kind for key, kind in kinds.items() if key.lower() == name), None)):

@@ -1,11 +1,10 @@
-"""Finding out before the first round whether a node's data, model and loss fit each other."""
+"""Finding out about a model or a loss by running it on a few samples."""
 
-import time
+import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,57 +13,55 @@ from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import TensorDataset
 
-from difffl.node.data.batches import Batches
-from difffl.node.data.lazy import LazySamples
+from difffl.node.data.batches import Batch, map_tensors
 from difffl.node.errors import Mistake
-from difffl.node.learning.objective import IGNORED_LABEL, Measure, described, logits_for, prediction
+from difffl.node.learning.losses import class_axes
+from difffl.node.learning.outputs import both_described, prediction, tensors_in
+from difffl.node.learning.task import Predictor
 
-_SCAN_SECONDS = 10
 _ELEMENTWISE_LOSSES = (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss)
+_LIBRARIES = {"torch", "torchvision", "torchmetrics"}
 
 
-@dataclass(frozen=True)
-class LabelRange:
-    lowest: int
-    highest: int
-    is_complete: bool
+def caller(model: nn.Module, inputs: Any) -> Callable[[Any], Any]:
+    """A dict or a tuple is spread over the parameters of `forward` where it fits them, and else passed whole."""
+    with suppress(TypeError, ValueError):
+        if isinstance(inputs, Mapping):
+            inspect.signature(model.forward).bind(**inputs)
+            return lambda inputs: model(**inputs)
+        if isinstance(inputs, tuple | list) and not isinstance(inputs[0], str):
+            inspect.signature(model.forward).bind(*inputs)
+            return lambda inputs: model(*inputs)
+    return model
 
 
-def label_range(batches: Batches) -> LabelRange | None:
-    """None where the targets are not classes. Data that is slow to read is checked only in part."""
-    samples, give_up_at = batches.samples, time.monotonic() + _SCAN_SECONDS
-    if type(samples) is TensorDataset or isinstance(samples, LazySamples):
-        parts = iter([samples.targets if isinstance(samples, LazySamples) else samples.tensors[-1]])
-    else:
-        parts = (target for _, (_, target) in batches.once(64))
-    ends: list[int] = []
-    for targets in parts:
-        if not isinstance(targets, Tensor) or targets.is_floating_point():
-            return None
-        counted = targets.long()[targets.long() != IGNORED_LABEL]
-        ends += map(int, counted.aminmax() if len(counted) else ())
-        if ends and time.monotonic() > give_up_at:
-            return LabelRange(min(ends), max(ends), is_complete=False)
-    return LabelRange(min(ends), max(ends), is_complete=True) if ends else None
+def find_class_axis(predict: Predictor, batch: Batch, output: Any, target: Any) -> int | None:
+    """Where there are as many classes as positions, their axis is the one that a shorter input leaves as it is."""
+    logits = prediction(output)
+    if len(axes := class_axes(logits, target)) < 2:
+        return None
+    side = logits.shape[1]
+    for cut in range(1, max((each.dim() for each in tensors_in(batch[0])), default=0)):
+
+        def shortened(tensor: Tensor, cut: int = cut) -> Tensor:
+            return tensor.narrow(cut, 0, side // 2) if tensor.shape[cut : cut + 1] == (side,) else tensor
+
+        with suppress(Exception):  # Many a model takes one length only.
+            shape = prediction(predict((map_tensors(shortened, batch[0]), batch[1]))[0]).shape
+            if len(kept := [axis for axis in axes if shape[axis] == side]) == 1 and len(shape) == 3:
+                return kept[0]
+    return 1 if logits.dim() > 3 else None  # Images have their channels first.
 
 
-def check_labels(part: str, labels: LabelRange, output: Any, target: Any) -> None:
-    if (logits := logits_for(output, target)) is None:
-        return
-    for label in (labels.lowest, labels.highest):
-        if not 0 <= label < logits.shape[1]:
-            classes = f"the model's {logits.shape[1]} classes are 0 to {logits.shape[1] - 1}"
-            raise Mistake(f"the {part} data has the label {label}, but {classes}")
-
-
-def try_measure(name: str, measure: Measure, output: Any, target: Any) -> Any:
-    """What a loss or a metric gives for one batch."""
-    problem = f"{name} cannot take an output of {described(output)} and a target of {described(target)}"
+@contextmanager
+def measuring(name: str, output: Any, target: Any) -> Iterator[None]:
+    """For trying a loss or a metric."""
+    problem = f"{name} cannot take {both_described(output, target)}"
     shapes = {each.shape for each in (prediction(output), target) if isinstance(each, Tensor)}
-    with explained(problem), _NoBroadcast(problem) if _is_column_and_row(shapes) else nullcontext():
-        return measure(output, target)
+    check: AbstractContextManager[object] = _NoBroadcast(problem) if _is_column_and_row(shapes) else nullcontext()
+    with explained(problem), check:
+        yield
 
 
 @contextmanager
@@ -74,7 +71,7 @@ def explained(problem: str) -> Iterator[None]:
         yield
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-        if {"torch", "torchvision"} & set(Path(files[-1]).parts):
+        if _LIBRARIES & set(Path(files[-1]).parts):
             raise Mistake(f"{problem}: {error}") from None
         raise
 
@@ -83,27 +80,25 @@ def explained(problem: str) -> Iterator[None]:
 def sample_sizes(inputs: Any, samples: int) -> Iterator[list[int]]:
     """How many numbers one sample has in `inputs`, and in the output of each layer that runs meanwhile."""
 
+    def size(value: Any) -> int:
+        return sum(each.numel() for each in tensors_in(value)) // samples
+
     def note(layer: nn.Module, given: tuple[Any, ...], output: Any) -> None:
         # A weight that is computed from others, as by weight_norm, does not grow with the batch.
         if not (isinstance(layer, ParametrizationList) or (given and isinstance(given[0], nn.Parameter))):
-            sizes.append(_size(output) // samples)
+            sizes.append(size(output))
 
-    sizes = [_size(inputs) // samples]
+    sizes = [size(inputs)]
     with warnings.catch_warnings(), register_module_forward_hook(note):
         warnings.filterwarnings("ignore", message=".* when there are global hooks")  # From a compiled model.
         yield sizes
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, Tensor):
-        return value.numel()
-    parts = value.values() if hasattr(value, "items") else value if isinstance(value, tuple | list) else ()
-    return sum(map(_size, parts))
+class Broadcast(Mistake):
+    """Shapes (n, 1) and (n,) broadcast to n² errors without a word, and the model then learns the mean."""
 
 
 class _NoBroadcast(TorchFunctionMode):
-    """Shapes (n, 1) and (n,) broadcast to n² errors without a word, and the model then learns the mean."""
-
     def __init__(self, problem: str) -> None:
         super().__init__()
         self._problem = problem
@@ -115,7 +110,7 @@ class _NoBroadcast(TorchFunctionMode):
             result = function(*args, **(kwargs or {}))
             if not (is_suspect and getattr(result, "shape", None) == 2 * min(shapes)):
                 return result
-        raise Mistake(f"{self._problem}: it pairs every output with every target; use target.view_as(output)")
+        raise Broadcast(f"{self._problem}: it pairs every output with every target; use target.view_as(output)")
 
 
 def _is_column_and_row(shapes: set[Any]) -> bool:

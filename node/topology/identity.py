@@ -13,7 +13,7 @@ Identity = dict[str, str]
 
 _FREE_TO_CHANGE = {
     *(f"training.{key}" for key in ("epochs", "threads", "device", "checkpoint_seconds", "test_batch_size")),
-    *(f"data.{key}" for key in ("root", "test", "workers")),
+    *(f"data.{key}" for key in ("root", "test", "workers", "check_scales")),
 }
 
 
