@@ -1,7 +1,7 @@
 """Who was missing, and how often."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,6 +10,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Attendance:
+    """The record of who took part in this node's rounds, and of whether it took part in theirs."""
+
     missing: dict[str, str] = field(default_factory=dict)
     """The neighbours left out of the latest round, and why."""
     missed_by: dict[str, int] = field(default_factory=dict)
@@ -18,6 +20,10 @@ class Attendance:
     """The rounds that this node skipped, or combined without all of its neighbours."""
     left_out: dict[str, int] = field(default_factory=dict)
     """How many rounds the guard has left each neighbour out of."""
+    unlearned_rounds: int = 0
+    """The rounds in which no neighbour combined this node's model, those that it skipped among them."""
+    last_unlearned_round: int = 0
+    last_round: int = 0
 
     def note(self, round: int, missing: dict[str, str], left_out: Iterable[str], skipped: int = 0) -> None:
         for node, why in missing.items():
@@ -27,12 +33,26 @@ class Attendance:
         for node in self.missing:
             if node not in missing:
                 log.warning("%s is back in round %d", node, round)
-        self.missing = missing
+        self.missing, self.last_round = missing, round
         self.missed_rounds += skipped or bool(missing)
         for node in left_out:
             if node not in self.left_out:
                 log.warning("round %d: the guard leaves out %s, whose model is far from the others'", round, node)
             self.left_out[node] = self.left_out.get(node, 0) + 1
+
+    def note_unlearned(self, rounds: Sequence[int]) -> None:
+        self.unlearned_rounds += len(rounds)
+        self.last_unlearned_round = max([self.last_unlearned_round, *rounds])
+
+    @property
+    def is_unlearned(self) -> bool:
+        """Whether the others did without this node in most rounds, and still did so in the last quarter."""
+        known = max(self.last_round - 1, self.last_unlearned_round)  # What became of a round shows in the next.
+        return self.unlearned_rounds > known / 2 and self.last_unlearned_round > known * 3 / 4
+
+    @property
+    def is_degraded(self) -> bool:
+        return bool(self.missing) or self.is_unlearned
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,19 +1,20 @@
 """Publish, weigh, combine: one call a round, on any model, from any training loop."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 import torch
 from torch import nn
 
 from difffl.node.attendance import Attendance
 from difffl.node.averaging import Averaging
-from difffl.node.errors import Mistake, listing
+from difffl.node.errors import Failure, Mistake, listing
 from difffl.node.learning.models import is_sized_from_data
 from difffl.node.learning.shared_state import SharedState
 from difffl.node.link.exchange import Exchange, Outcome, Plan
@@ -78,6 +79,8 @@ class Peer:
         self._wiring, self._profile = wiring, profile or DataProfile()
         self._shell: Shell | None = None
         self._is_open = False
+        self._broken_by: str | None = None
+        """What ended an exchange halfway, after which the link and the model may be in different rounds."""
         self._averaging = Averaging(topology, self.id, model, int(samples))
         self._previous: Snapshot | None = None
         self.bytes_before: Counter[str] = Counter()
@@ -97,7 +100,7 @@ class Peer:
             except BaseException:
                 self._shell.close()
                 raise
-        self._is_open = True
+        self._is_open, self._broken_by = True, None
         return self
 
     def after_step(self, steps: int) -> None:
@@ -114,16 +117,20 @@ class Peer:
             raise Mistake(f"the run has {self.rounds} rounds, and all of them are over")
         if not self._is_open:
             raise Mistake("open the peer first: `with Peer(...) as peer:`")
+        if self._broken_by:
+            raise Failure(f"an earlier exchange failed ({self._broken_by}); leave the `with` block, and enter it again")
         step_size = self.topology.step_size(self.id) if step_size is None else float(step_size)
         adapted, outcome = self._averaging.adapted(self.round, step_size, self._previous), Outcome(self.round + 1)
-        if self._shell:
-            self._shell.tell(partial(self._exchange.publish, adapted.published))
-            outcome = self._shell.wait(self.pause)
-            self._previous = adapted.published  # Before combining, which needs the memory of the one before.
-        if not self._adopt_if_behind(outcome):
-            left_out = self._averaging.combine(adapted, outcome.heard)
-            self.attendance.note(self.round, outcome.missing, left_out)
-            self.round = outcome.next_round
+        try:
+            if self._shell:
+                self._shell.tell(partial(self._exchange.publish, adapted.published))
+                outcome = self._shell.wait(self.pause)
+                self._previous = adapted.published  # Before combining, which needs the memory of the one before.
+            if not self._adopt_if_behind(outcome):
+                self._close_round(outcome, left_out=self._averaging.combine(adapted, outcome.heard))
+        except BaseException as error:
+            self._broken_by = str(error) or type(error).__name__
+            raise
         return self.round
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -131,6 +138,9 @@ class Peer:
         self._is_open = False
         if error_type is None and self.round <= self.rounds:
             log.warning("node %s leaves the run with only %d of %d rounds done", self.id, self.round - 1, self.rounds)
+        if error_type is None and self.attendance.is_unlearned:
+            text = "its data was not learned: no neighbour combined its model in %d of %d rounds"
+            log.warning(text, self.attendance.unlearned_rounds, self.round - 1)
         if not (shell := self._shell):
             return
         try:
@@ -152,10 +162,15 @@ class Peer:
         """The running total on each link."""
         return dict(self.bytes_before + Counter(self._shell.bytes_sent if self._shell else {}))
 
-    def show(self, accuracy: float | None) -> None:
-        """Sets the accuracy that `difffl watch` shows."""
+    def show(self, accuracy: SupportsFloat | None) -> None:
+        """Sets the accuracy that `difffl watch` shows. It shows none for a number that is not finite."""
+        try:
+            number = accuracy.detach() if isinstance(accuracy, torch.Tensor) else accuracy
+            shown = float(number) if number is not None and math.isfinite(number) else None
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise Mistake(f"peer.show takes one number or None, not {accuracy!r:.80}") from None
         if self._shell:
-            self._shell.accuracy = accuracy
+            self._shell.accuracy = shown
 
     def state_dict(self) -> dict[str, Any]:
         """What to save beside the model, to continue exactly where this peer is."""
@@ -181,6 +196,13 @@ class Peer:
             log.warning(
                 "caught up from round %d to %d with the model of %s", self.round, adopted, listing(self.weights)
             )
-            self.attendance.note(adopted, outcome.missing, left_out, skipped=outcome.next_round - self.round)
-            self._previous, self.round = None, outcome.next_round
+            self._close_round(outcome, left_out, skipped=outcome.next_round - self.round)
+            self._previous = None
         return outcome.is_adoption
+
+    def _close_round(self, outcome: Outcome, left_out: list[str], skipped: int = 0) -> None:
+        closed, self.round = outcome.next_round - 1, outcome.next_round
+        self.attendance.note(closed, outcome.missing, left_out, skipped)
+        self.attendance.note_unlearned(outcome.unlearned)
+        if left_out and self._shell:
+            self._shell.tell(lambda now: self._exchange.distrust(closed, left_out))

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,6 +27,7 @@ class Connection:
     last_heard: float
     free_at: float = 0
     is_broken: bool = False
+    is_clogged: bool = False
 
 
 @dataclass(eq=False)
@@ -49,6 +51,9 @@ class Simulation:
         """Each node's longest round."""
         self.delay = 0.1
         self.cuts = []
+        self.narrow = []
+        """The (sender, receiver) pairs between which a snapshot never ends, and holds up all that follows it."""
+        self.snapshots_sent = Counter()
         self.processes, self.checkpoints, self.endings = {}, {}, {}
         self.lives = []
         self.history = {id: [] for id in self.graph}
@@ -129,7 +134,7 @@ class Simulation:
     def _subscribe(self, connection):
         if self._passes(connection) and connection.publisher.is_alive:
             connection.publisher.outgoing[connection.subscriber.id] = connection
-            connection.publisher.exchange.subscribed(connection.subscriber.id)
+            connection.publisher.exchange.subscribed(connection.subscriber.id, self.now)
             self._advance(connection.publisher)
 
     def _deliver(self, connection, message):
@@ -149,6 +154,11 @@ class Simulation:
             return
         for message in sends:
             connection = process.outgoing[message.to]
+            if isinstance(message.attached, Snapshot):
+                self.snapshots_sent[process.id, message.to] += 1
+                connection.is_clogged |= (process.id, message.to) in self.narrow
+            if connection.is_clogged:
+                continue
             connection.free_at = max(connection.free_at, self.now + self.luck.uniform(0, self.delay))
             self.at(connection.free_at, self._deliver, connection, message)
         if not outcome:

@@ -2,6 +2,8 @@ import networkx as nx
 import pytest
 from simulation import LIMITS, Simulation
 
+from difffl.node.attendance import Attendance
+
 
 def random_simulation(seed):
     size = 2 + seed % 6
@@ -19,7 +21,11 @@ def add_fault(simulation):
     luck, ids = simulation.luck, list(simulation.graph)
     when, id = luck.uniform(0, 45), luck.choice(ids)
     over = when + luck.choice([0.2, 3, 7.5, 9, 25])
-    match luck.choice(["loss", "cut", "restart", "lost disk", "power cut", "noise"]):
+    match luck.choice(["loss", "cut", "restart", "lost disk", "power cut", "noise", "narrow"]):
+        case "narrow":
+            link = id, luck.choice(simulation.graph[id])
+            simulation.at(when, simulation.narrow.append, link)
+            simulation.at(over, simulation.narrow.remove, link)
         case "loss":
             simulation.at(when, simulation.lose_connection, id)
         case "noise":
@@ -74,6 +80,7 @@ def test_delays_lost_connections_and_any_order_of_starting_lose_no_message():
         simulation.run()
         for history in simulation.history.values():
             assert [(each.next_round, each.missing) for each in history] == [(n, {}) for n in range(2, 16)], seed
+            assert not any(each.unlearned for each in history), seed
 
 
 def test_a_whole_run_stopped_at_any_moment_continues_with_no_round_missed():
@@ -92,6 +99,7 @@ def test_a_whole_run_stopped_at_any_moment_continues_with_no_round_missed():
         simulation.run()
         for history in simulation.history.values():
             assert [(each.next_round, each.missing) for each in history] == [(n, {}) for n in range(2, 16)], seed
+            assert not any(each.unlearned for each in history), seed
 
 
 def test_three_that_raced_ahead_wait_for_seventeen():
@@ -154,3 +162,95 @@ def test_a_neighbour_that_waits_for_ever_is_left_out_in_the_end_and_once():
     simulation.run(until=lambda: len(simulation.endings) == 2)
     assert simulation.now < 1.2 * simulation.processes["1"].exchange.plan.longest_wait
     assert simulation.history["1"][-1].missing == {"2": "it has been waiting for others too long"}
+
+
+def unlearned(simulation, id):
+    return [round for outcome in simulation.history[id] for round in outcome.unlearned]
+
+
+def test_a_link_that_carries_no_snapshot_is_given_up_once_and_retried_ever_more_rarely():
+    simulation = Simulation(nx.complete_graph(3), rounds=1500)
+    simulation.narrow.append(("0", "1"))
+    simulation.start()
+    simulation.run(until=lambda: simulation.round_of("1") == 2)
+    assert simulation.now < 2 * LIMITS.timeout
+    simulation.run()
+    assert set(simulation.endings.values()) == {"done"}
+    assert simulation.now > 50 * LIMITS.timeout
+    assert simulation.snapshots_sent["0", "1"] <= 12
+    assert {why for each in simulation.history["1"] for why in each.missing.items()} == {
+        ("0", "its snapshots do not reach us: the link is too slow for link.timeout, or keeps breaking")
+    }
+    assert not any(each.missing for each in simulation.history["2"])
+    # A retry holds up the statuses behind it, and so costs the other direction a few rounds.
+    assert sum(bool(each.missing) for each in simulation.history["0"]) < 0.02 * simulation.rounds
+    assert not any(unlearned(simulation, id) for id in "012")
+
+
+def test_a_link_that_carries_snapshots_again_is_taken_back():
+    simulation = Simulation(nx.complete_graph(3), rounds=400)
+    simulation.narrow.append(("0", "1"))
+    simulation.at(40, simulation.narrow.clear)
+    simulation.start()
+    simulation.run()
+    assert simulation.history["1"][0].missing
+    assert not any(each.missing for each in simulation.history["1"][-100:])
+
+
+def test_a_node_that_no_snapshot_reaches_does_not_hold_up_the_others():
+    simulation = Simulation(nx.path_graph(3), rounds=20)
+    simulation.narrow.append(("1", "2"))
+    simulation.start()
+    simulation.run(until=lambda: len(simulation.endings) == 2)
+    assert simulation.now < 20 * 0.4 + 2 * LIMITS.timeout
+    simulation.run()
+    assert simulation.endings == {"0": "done", "1": "done", "2": "stranded"}
+
+
+def test_any_links_may_carry_no_snapshot_and_every_wait_still_ends():
+    for seed in range(60):
+        simulation = random_simulation(seed)
+        links = [(id, other) for id, others in simulation.graph.items() for other in others]
+        simulation.narrow += simulation.luck.sample(links, simulation.luck.randint(1, min(3, len(links))))
+        simulation.run(limit=len(simulation.graph) * (LIMITS.join_timeout + 5 * LIMITS.timeout))
+        assert set(simulation.endings) == set(simulation.graph), seed
+        assert all(simulation.snapshots_sent[link] <= 16 for link in simulation.narrow), seed
+
+
+@pytest.mark.parametrize("fault", ["its snapshots never arrive", "it is always just late", "it only ever catches up"])
+def test_a_node_knows_the_rounds_in_which_nobody_combined_its_model(fault):
+    simulation = Simulation(nx.complete_graph(3), rounds=12, limits=LIMITS.model_copy(update={"deadline": 5}))
+    if fault == "its snapshots never arrive":
+        simulation.narrow += [("2", "0"), ("2", "1")]
+    else:
+        simulation.work = {"0": 4, "1": 4, "2": 13 if fault == "it is always just late" else 30}
+    simulation.start()
+    simulation.run()
+    done = simulation.history["2"][-1].next_round - 1
+    combined = {each.next_round - 1 for id in "01" for each in simulation.history[id] if "2" in each.heard}
+    assert unlearned(simulation, "2") == [round for round in range(1, done + 1) if round not in combined]
+    assert len(unlearned(simulation, "2")) > 6
+    assert unlearned(simulation, "0") == unlearned(simulation, "1") == []
+
+
+def test_a_node_that_lost_its_disk_does_not_count_the_rounds_that_it_took_part_in():
+    simulation = Simulation(nx.complete_graph(3), rounds=200)
+    simulation.start()
+    simulation.run(until=lambda: simulation.round_of("2") == 150)
+    simulation.kill("2")
+    simulation.run(until=lambda: simulation.round_of("0") == 160)
+    simulation.start("2")
+    simulation.run()
+    combined = {each.next_round - 1 for id in "01" for each in simulation.history[id] if "2" in each.heard}
+    assert unlearned(simulation, "2") == [round for round in range(1, 201) if round not in combined] != []
+
+
+@pytest.mark.parametrize(
+    ("rounds", "left_out", "is_degraded"),
+    [(2, [1], True), (4, [1, 2, 3], True), (40, range(2, 39), True), (40, range(1, 28), False), (40, [38, 39], False)],
+)
+def test_a_node_is_degraded_if_it_was_left_out_of_most_rounds_and_not_taken_back(rounds, left_out, is_degraded):
+    attendance = Attendance()
+    attendance.note(rounds, {}, [])
+    attendance.note_unlearned(left_out)
+    assert Attendance(**attendance.state_dict()).is_degraded == is_degraded

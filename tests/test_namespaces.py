@@ -43,6 +43,18 @@ class Network:
         chain = f"chain arriving {{ type filter hook input priority 0; {rule}\n}}"
         self._nft(id, f"flush ruleset\ntable inet test {{ {chain}\n}}")
 
+    def throttle(self, sender, receiver, rate):
+        """One direction of one link."""
+        for command in [
+            "qdisc add dev eth0 root handle 1: htb",
+            f"class add dev eth0 parent 1: classid 1:1 htb rate {rate} quantum 1514",
+            "qdisc add dev eth0 parent 1:1 bfifo limit 6000",
+            f"filter add dev eth0 parent 1: u32 match ip dst {self.address(receiver)} flowid 1:1",
+        ]:
+            done = subprocess.run(["tc", "-n", self._name(sender), *command.split()], capture_output=True, text=True)
+            if done.returncode:
+                pytest.skip(f"cannot limit a link's rate: {done.stderr}")
+
     def dropped(self, id):
         words = self._nft(id, "list ruleset").split()
         return int(words[words.index("packets") + 1])
@@ -127,3 +139,16 @@ def test_ten_percent_packet_loss_changes_no_byte(site, network):
     assert network.dropped(2) > 50
     site.launch(out="clean")
     assert site.models() == site.models("clean")
+
+
+@pytest.mark.slow
+def test_one_direction_of_a_link_that_is_too_slow_is_named_and_left_out(site, network):
+    triangle = tiny(3, [[1, 2], [2, 3], [1, 3]], step_size=0.01, link={"timeout": 4})
+    network.build(triangle | {"model": "tiny.py:wide"})
+    network.throttle(1, 2, "100kbit")  # A piece takes ten seconds.
+    first, second, third = (network.start(id) for id in (1, 2, 3))
+    assert "node 2 degraded (without 1)" in second.wait().stdout
+    assert "goes on without 1: its snapshots do not reach us: the link is too slow" in second.stderr
+    assert "our snapshots do not reach 2: the link is too slow" in first.wait().stderr
+    assert "node 3 finished" in third.wait().stdout
+    assert site.record(3)["missed_rounds"] == 0

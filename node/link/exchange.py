@@ -69,9 +69,13 @@ class Outcome:
     """Who was left out, and why."""
     is_adoption: bool = False
     """Whether `heard` is from a later round than ours, and replaces our model."""
+    unlearned: Sequence[int] = ()
+    """The rounds in which, as we now know, no neighbour combined our model. Each is given once."""
 
 
 class Exchange:
+    """One node's side of every round: what to send to whom, and when a wait is over."""
+
     def __init__(self, plan: Plan, round: int, previous: Snapshot | None, now: float) -> None:
         self.plan, self.round, self.phase = plan, round, Phase.JOINING
         self.neighbours = {node: Neighbour(plan.limits) for node in plan.neighbours}
@@ -79,6 +83,8 @@ class Exchange:
         self._snapshots = {previous.round: previous} if previous else {}
         self._wants = round
         self._is_settled = False
+        self._takers: list[Neighbour] = []
+        """Those who may have combined our model in the round before."""
         self._phase_since = now
         self._alone_since = math.inf
         self._join_by = now + (plan.limits.join_timeout if round <= plan.rounds else plan.limits.timeout)
@@ -92,6 +98,11 @@ class Exchange:
         self._enter(Phase.WAITING, now)
         self._tell_everyone()
 
+    def distrust(self, round: int, nodes: Sequence[str]) -> None:
+        """They were heard in that round, but not combined. No Outcome follows."""
+        for node in nodes:
+            self.neighbours[node].leave_out(round)
+
     def leave(self, now: float) -> None:
         """Our final model is safe, so the neighbours need not stay for us."""
         self._enter(Phase.LEAVING, now)
@@ -99,10 +110,11 @@ class Exchange:
 
     # Events from the network.
 
-    def subscribed(self, node: str) -> None:
+    def subscribed(self, node: str, now: float) -> None:
         neighbour = self.neighbours[node]
         neighbour.is_subscribed = neighbour.is_owed_hello = True
         neighbour.sent.clear()
+        neighbour.delivery.reconnected(now)
 
     def greeted(self, node: str, hello: Hello, now: float) -> None:
         neighbour = self.neighbours[node]
@@ -115,8 +127,10 @@ class Exchange:
     def heard(self, node: str, status: Status, snapshot: Snapshot | None, now: float) -> None:
         if (neighbour := self.neighbours[node]).hello:
             neighbour.note(status, now)
-            if snapshot and snapshot.round >= self.round:
-                neighbour.keep(snapshot.round, snapshot)
+            if snapshot:
+                neighbour.last_received = snapshot.round
+                if snapshot.round >= self.round:
+                    neighbour.keep(snapshot.round, snapshot)
 
     def garbled(self, node: str, round: int | None, what: str) -> None:
         """Counts against `round` or, where the message does not say, the next one that it owes us."""
@@ -226,6 +240,9 @@ class Exchange:
             if now - self._alone_since >= self.plan.limits.join_timeout:
                 raise self._stranded(missing)
             return None
+        for node in missing:
+            self.neighbours[node].leave_out(round)
+        unlearned = self._newly_unlearned(heard, now)
         self.round = self._wants = round + 1
         self._snapshots = {} if is_adoption else {round: self._snapshots[round]}
         self._is_settled |= bool(heard)
@@ -235,7 +252,23 @@ class Exchange:
         self._enter(Phase.WORKING, now)
         if is_adoption:
             self._tell_everyone()
-        return Outcome(self.round, heard, missing, is_adoption)
+        return Outcome(self.round, heard, missing, is_adoption, unlearned)
+
+    def _newly_unlearned(self, heard: dict[str, Snapshot], now: float) -> list[int]:
+        """A neighbour may close this round after us. What it did with our model then shows by our next one."""
+        before = self.round - 1
+        late = [before] if self._takers and all(each.has_left_us_out(before) for each in self._takers) else []
+        self._takers = [
+            each
+            for node, each in self.neighbours.items()
+            if self._wants == self.round
+            and (node in heard or each.is_present(now))
+            and not (each.delivery.has_given_up or each.has_left_us_out(self.round))
+        ]
+        # A node that has lost its checkpoint skips rounds that it once took part in.
+        since = max((self.neighbours[node].status.without_you[0] for node in heard), default=0)
+        skipped = range(max(self.round, since), self._wants)
+        return late if self._takers else [*late, *skipped, self._wants]
 
     def _sends(self, now: float) -> Iterator[Send]:
         for node, each in self.neighbours.items():
@@ -245,14 +278,23 @@ class Exchange:
             # The silent get nothing but the hello, so nothing piles up for them.
             if each.hello and each.is_heard(now):
                 if self.phase is not Phase.JOINING:
-                    rounds = [r for r in self._snapshots if 0 <= r - each.status.wants <= 1 and r not in each.sent]
-                    due += [self._snapshots[round] for round in rounds]
-                    each.sent.update(rounds)
+                    due += self._take_snapshots_due(each, now)
                 if not due and (each.is_owed_status or now - each.told_at >= each.hello.pulse):
                     due.append(None)
             for attached in due:
                 each.told_at, each.is_owed_hello, each.is_owed_status = now, False, False
                 yield Send(node, self._status(each, now), attached)
+
+    def _take_snapshots_due(self, to: Neighbour, now: float) -> list[Snapshot]:
+        if to.delivery.has_given_up:
+            rounds = sorted(self._snapshots)[-1:] if to.delivery.is_retry_due(now) else []
+        else:
+            rounds = [r for r in self._snapshots if 0 <= r - to.status.wants <= 1 and r not in to.sent]
+            to.sent.update(rounds)
+        for round in rounds:
+            if round > to.status.received:
+                to.delivery.sent(round, now)
+        return [self._snapshots[round] for round in rounds]
 
     def _status(self, to: Neighbour, now: float) -> Status:
         return Status(
@@ -263,10 +305,14 @@ class Exchange:
             settled=self._is_settled,
             leaving=self.phase is Phase.LEAVING,
             hears_you=to.is_heard(now),
+            received=to.last_received,
+            has_given_up=to.delivery.has_given_up,
+            without_you=to.without_it,
+            is_alone=self._alone_since < math.inf,
         )
 
     def _needs_us(self, neighbour: Neighbour, now: float) -> bool:
-        if neighbour.why_out(now) or neighbour.status.leaving:
+        if neighbour.why_gone(now) or neighbour.delivery.has_given_up or neighbour.status.leaving:
             return False
         return neighbour.offer <= self.plan.rounds
 

@@ -14,6 +14,7 @@ from difffl.node.products import inner
 from difffl.node.topology.identity import differences
 
 Round = Annotated[int, Field(ge=1, lt=2**62)]
+RoundOrZero = Annotated[int, Field(ge=0, lt=2**62)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Numbers = NDArray[np.floating[Any]]
 Bytes = NDArray[np.uint8]
@@ -33,6 +34,14 @@ class Status(NamedTuple):
     """Whether it has combined with someone since it started or was last alone."""
     leaving: bool
     hears_you: bool
+    received: RoundOrZero = 0
+    """The round of the receiver's snapshot that last reached it whole."""
+    has_given_up: bool = False
+    """Whether it has stopped sending snapshots to the receiver, because none got through."""
+    without_you: tuple[RoundOrZero, RoundOrZero] = (0, 0)
+    """The first and last of the latest rounds in a row that it did without the receiver's model."""
+    is_alone: bool = False
+    """Whether it waits with nobody left to do its round with."""
 
 
 class Hello(NamedTuple):

@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from difffl.node.link.delivery import Delivery
 from difffl.node.link.messages import Hello, Snapshot, Status
 from difffl.node.topology.sections import Link
+
+TOO_SLOW = "the link is too slow for link.timeout, or keeps breaking"
 
 
 class Standing(Enum):
@@ -23,13 +26,19 @@ class Standing(Enum):
 
 @dataclass
 class Neighbour:
+    """One neighbour, as the messages in both directions show it."""
+
     limits: Link
+    delivery: Delivery = field(init=False)
+    without_it: tuple[int, int] = (0, 0)
+    """The first and last of the latest rounds in a row that we did without its model."""
 
     # What it told us.
     hello: Hello | None = None
     status: Status = Status(1, 1, False, None, False, False, False)  # noqa: RUF009
     received: dict[int, Snapshot | str] = field(default_factory=dict)
     """By round: a snapshot, or why it was rejected."""
+    last_received: int = 0
     heard_until: float = -math.inf
     present_until: float = -math.inf
     furthest: int = 0
@@ -46,6 +55,9 @@ class Neighbour:
     told_at: float = -math.inf
     sent: set[int] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self.delivery = Delivery(self.limits.timeout)
+
     def is_heard(self, now: float) -> bool:
         return now < self.heard_until
 
@@ -56,6 +68,7 @@ class Neighbour:
     def note(self, status: Status, now: float) -> None:
         self.is_owed_status |= not self.is_heard(now)
         self.status, self.heard_until = status, now + self.limits.timeout
+        self.delivery.confirmed(status.received)
         if status.hears_you:
             self.present_until, self.trouble = self.heard_until, f"silent for {self.limits.timeout:g} s"
         else:
@@ -68,6 +81,14 @@ class Neighbour:
         self.received = {kept: each for kept, each in self.received.items() if abs(kept - round) <= 1}
         self.received.setdefault(round, what)
 
+    def leave_out(self, round: int) -> None:
+        first, last = self.without_it
+        self.without_it = (first if last and last >= round - 1 else round, round)
+
+    def has_left_us_out(self, round: int) -> bool:
+        first, last = self.status.without_you
+        return first <= round <= last
+
     def forget_before(self, round: int) -> None:
         self.received = {kept: each for kept, each in self.received.items() if kept >= round}
 
@@ -77,6 +98,16 @@ class Neighbour:
         return min(self.status.round, self.hello.rounds if self.hello else 1)
 
     def why_out(self, now: float) -> str | None:
+        if why := self.why_gone(now):
+            return why
+        if self.status.has_given_up:
+            return f"its snapshots do not reach us: {TOO_SLOW}"
+        if self.delivery.has_given_up and self.status.is_alone:
+            return f"our snapshots do not reach it: {TOO_SLOW}"
+        return None
+
+    def why_gone(self, now: float) -> str | None:
+        """Why it is out, other than for a link that carries no snapshot."""
         if not self.is_present(now):
             has_ended = self.status.leaving and self.hello
             return f"its run ended with round {self.offer}" if has_ended else self.refusal or self.trouble

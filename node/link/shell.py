@@ -11,12 +11,13 @@ from queue import Empty, Queue
 
 import zmq
 
-from difffl.node.errors import listing, printable
+from difffl.node.errors import Failure, listing, printable
 from difffl.node.link.dialler import Dialler, Switchboard
 from difffl.node.link.exchange import Exchange, Outcome, Phase
 from difffl.node.link.frames import Assembler, Frame, Garbled, LostBase, decode
 from difffl.node.link.gate import Gate
 from difffl.node.link.layout import Layout
+from difffl.node.link.neighbour import TOO_SLOW
 from difffl.node.link.publisher import Publisher
 from difffl.node.link.sockets import Ready, new_context, poll
 from difffl.node.link.window import Glimpse, Window
@@ -41,7 +42,9 @@ class Shell:
         self._exchange, self._layout, self._wiring = exchange, layout, wiring
         self._pause_seconds = max(0.1, exchange.plan.hello.pulse / 10)
         self._commands: Queue[Command | None] = Queue()
-        self._outcomes: Queue[Outcome | BaseException] = Queue()
+        self._outcomes: Queue[Outcome | None] = Queue()
+        """None once the thread has ended."""
+        self._ending: BaseException = Failure("the node's links are closed")
         self._assemblers = {node: Assembler(layout) for node in exchange.neighbours}
         self._logged_at: dict[str, float] = {}
         self._context, self._poller = new_context(len(exchange.neighbours)), zmq.Poller()
@@ -72,8 +75,9 @@ class Shell:
             except Empty:
                 pause()
                 continue
-            if isinstance(outcome, BaseException):
-                raise outcome
+            if outcome is None:
+                self._outcomes.put(None)  # For the next wait.
+                raise self._ending
             return outcome
 
     def close(self) -> None:
@@ -102,8 +106,9 @@ class Shell:
         try:
             self._serve()
         except BaseException as error:
-            self._outcomes.put(error)
+            self._ending = error
         finally:
+            self._outcomes.put(None)
             for dialler in self._diallers.values():
                 dialler.close()
             self._publisher.socket.close(_GOODBYE_MILLISECONDS if self._exchange.phase is Phase.LEAVING else 0)
@@ -136,8 +141,10 @@ class Shell:
             self._gate.answer()
         if self._publisher.socket in ready:
             for node in self._publisher.subscribers():
-                self._exchange.subscribed(node)
+                self._exchange.subscribed(node, now)
                 self._diallers[node].hurry()
+                if self._exchange.neighbours[node].delivery.has_given_up:
+                    self._log_sparingly(f"our snapshots do not reach {node}: {TOO_SLOW}", now)
         for node, dialler in self._diallers.items():
             if dialler.socket in ready:
                 for frames in dialler.messages(now):
