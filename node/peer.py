@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,17 +13,20 @@ from typing import Any, Self, SupportsFloat
 import torch
 from torch import nn
 
+from difffl.node import unfreezing
 from difffl.node.attendance import Attendance
 from difffl.node.averaging import Averaging
 from difffl.node.errors import Failure, Mistake, listing
 from difffl.node.learning.models import is_sized_from_data
 from difffl.node.learning.shared_state import SharedState
 from difffl.node.link.exchange import Exchange, Outcome, Plan
+from difffl.node.link.frames import Assembler
 from difffl.node.link.messages import Snapshot
 from difffl.node.link.profile import DataProfile
 from difffl.node.link.shell import Shell
 from difffl.node.link.wiring import TcpWiring, Wiring
 from difffl.node.memory import release_spare
+from difffl.node.snapshots import layout_of
 from difffl.node.topology.identity import Identity, shared_identity
 from difffl.node.topology.reading import read_topology
 from difffl.node.topology.settings import Topology
@@ -35,7 +39,7 @@ def terms(topology: Topology, state: SharedState) -> Identity:
     agreed = shared_identity(topology)
     if is_sized_from_data(topology) and not (topology.data.is_dealt or topology.data.labels):
         # A site that lacks the highest class makes a smaller model, and the tensor's name would not say why.
-        agreed["the model's size (if the classes differ, set data.labels)"] = str(state.count)
+        agreed["the model's size (if the classes differ, set data.labels)"] = str(unfreezing.state_of(state, "").count)
     return agreed | state.layout()
 
 
@@ -81,7 +85,8 @@ class Peer:
         self._is_open = False
         self._broken_by: str | None = None
         """What ended an exchange halfway, after which the link and the model may be in different rounds."""
-        self._averaging = Averaging(topology, self.id, model, int(samples))
+        self._new_averaging = partial(Averaging, topology, self.id, model, int(samples))
+        self._averaging = self._new_averaging()
         self._previous: Snapshot | None = None
         self.bytes_before: Counter[str] = Counter()
 
@@ -94,7 +99,7 @@ class Peer:
             size, is_launched = len(topology.nodes), self._wiring.is_launched
             plan = Plan(self._neighbours, agreed, self.rounds, topology.link, size, self._profile, is_launched)
             self._exchange = Exchange(plan, self.round, self._previous, now=0)
-            self._shell = Shell(topology, self.id, self._wiring, self._exchange, self._averaging.layout)
+            self._shell = Shell(topology, self.id, self._wiring, self._exchange, self._new_assembler)
             try:
                 self._adopt_if_behind(self._shell.wait(self.pause))
             except BaseException:
@@ -120,12 +125,20 @@ class Peer:
         if self._broken_by:
             raise Failure(f"an earlier exchange failed ({self._broken_by}); leave the `with` block, and enter it again")
         step_size = self.topology.step_size(self.id) if step_size is None else float(step_size)
-        adapted, outcome = self._averaging.adapted(self.round, step_size, self._previous), Outcome(self.round + 1)
+        if self._shell:
+            self._share(self._averaging.state.present_roles())
+        roles = unfreezing.label(self._averaging.state)
+        base = self._previous if self._previous and self._previous.roles == roles else None
+        adapted, outcome = self._averaging.adapted(self.round, step_size, base), Outcome(self.round + 1)
+        del base  # Combining needs its memory.
         try:
             if self._shell:
-                self._shell.tell(partial(self._exchange.publish, adapted.published))
+                published = replace(adapted.published, roles=roles)
+                self._shell.tell(partial(self._exchange.publish, published))
                 outcome = self._shell.wait(self.pause)
-                self._previous = adapted.published  # Before combining, which needs the memory of the one before.
+                if not outcome.is_adoption:
+                    unfreezing.require_same_unfrozen(self._averaging.state, outcome.heard)
+                self._previous = published
             if not self._adopt_if_behind(outcome):
                 self._close_round(outcome, left_out=self._averaging.combine(adapted, outcome.heard))
         except BaseException as error:
@@ -148,7 +161,7 @@ class Peer:
                 shell.tell(self._exchange.leave)
                 shell.wait(self.pause)
         finally:
-            shell.close()
+            shell.close(lingers=error_type is Mistake)  # Our last snapshot shows the neighbours the same mistake.
             self.bytes_before, self._shell = Counter(self.bytes_sent), None
             release_spare()
 
@@ -177,6 +190,7 @@ class Peer:
         previous = self._previous
         return self._averaging.state_dict() | {
             "round": self.round,
+            "shared": self._averaging.state.state_dict(),
             "previous": previous and vars(previous) | {"numbers": torch.from_numpy(previous.numbers), "change": None},
             "attendance": self.attendance.state_dict(),
             "bytes_sent": self.bytes_sent,
@@ -184,14 +198,35 @@ class Peer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it before opening the peer."""
+        shared = self._averaging.state
+        if "shared" in state and (restored := shared.restored(state["shared"])) is not shared:
+            self._averaging = self._new_averaging(restored)
         self._averaging.load_state_dict(state)
         self.round, previous = state["round"], state["previous"]
         self._previous = previous and Snapshot(**previous | {"numbers": previous["numbers"].numpy()})
         self.attendance, self.bytes_before = Attendance(**state["attendance"]), Counter(state["bytes_sent"])
 
+    def _new_assembler(self) -> Assembler:
+        layout, state = self._averaging.layout, self._averaging.state
+        return Assembler(
+            layout, lambda roles: layout_of(self.topology, unfreezing.state_of(state, roles), bool(layout.delta))
+        )
+
+    def _share(self, roles: str) -> None:
+        if roles != (old := self._averaging.state).roles:
+            new = old.with_roles(roles)
+            saved = unfreezing.widened(self._averaging.state_dict(), old, new)
+            self._averaging = self._new_averaging(new)
+            self._averaging.load_state_dict(saved)
+            log.info("from round %d on, %s are averaged too", self.round, listing(new.unfrozen(roles), 4))
+
     def _adopt_if_behind(self, outcome: Outcome) -> bool:
         self.has_jumped = outcome.is_adoption
         if outcome.is_adoption:
+            # It may have missed the round in which the others unfroze a layer. "u" sorts after "f".
+            labels = [self._averaging.state.roles, *(each.roles for each in outcome.heard.values() if each.roles)]
+            self._share("".join(map(max, zip(*labels, strict=True))))
+            unfreezing.require_same_unfrozen(self._averaging.state, outcome.heard)
             adopted, left_out = outcome.next_round - 1, self._averaging.adopt(outcome.heard)
             log.warning(
                 "caught up from round %d to %d with the model of %s", self.round, adopted, listing(self.weights)

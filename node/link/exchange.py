@@ -266,8 +266,8 @@ class Exchange:
             and not (each.delivery.has_given_up or each.has_left_us_out(self.round))
         ]
         # A node that has lost its checkpoint skips rounds that it once took part in.
-        since = max((self.neighbours[node].status.without_you[0] for node in heard), default=0)
-        skipped = range(max(self.round, since), self._wants)
+        guides = [self.neighbours[node] for node in heard]
+        skipped = [r for r in range(self.round, self._wants) if all(each.has_left_us_out(r) for each in guides)]
         return late if self._takers else [*late, *skipped, self._wants]
 
     def _sends(self, now: float) -> Iterator[Send]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, NamedTuple
 
 import msgpack
@@ -20,6 +20,8 @@ MAX_FRAME_BYTES = 16 * 2**20
 _MAX_TERMS = 200_000
 
 Frame = bytes | memoryview
+LayoutFor = Callable[[str], Layout]
+"""From a snapshot's roles to its layout, which grows as parameters are unfrozen."""
 
 
 class Garbled(Exception):
@@ -40,6 +42,7 @@ class Piece(NamedTuple):
     size: Annotated[int, Field(ge=0)]
     base: Round | None = None
     """The round of the snapshot that these bytes change. None where they are a whole one."""
+    roles: str = ""
 
 
 class Header(NamedTuple):
@@ -70,7 +73,7 @@ def pieces(snapshot: Snapshot, piece_bytes: int, held: int | None = None) -> Ite
     change = snapshot.change if held == snapshot.round - 1 else None
     data, base = (snapshot.numbers.data.cast("B"), None) if change is None else (change.data, held)
     for offset in range(0, len(data), piece_bytes):
-        piece = Piece(snapshot.round, snapshot.samples, snapshot.step_size, offset, len(data), base)
+        piece = Piece(snapshot.round, snapshot.samples, snapshot.step_size, offset, len(data), base, snapshot.roles)
         yield piece, data[offset : offset + piece_bytes]
 
 
@@ -91,14 +94,17 @@ def decode(frames: Sequence[Frame]) -> Header:
 class Assembler:
     """Joins the pieces that arrive on one connection, and applies a change to the snapshot before it."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, layout_for: LayoutFor | None = None) -> None:
+        self._layout, self._layout_for = layout, layout_for
+        self._roles: str | None = None
         self._unfinished: tuple[Piece, Bytes] | None = None
         """The piece that must come next, and the bytes so far."""
         self._held: Snapshot | None = None
 
     def add(self, piece: Piece, data: Frame) -> Snapshot | None:
         """The snapshot, once this piece completes it."""
+        if self._layout_for and piece.roles != self._roles:
+            self._layout, self._roles, self._held = self._layout_for(piece.roles), piece.roles, None
         layout, held = self._layout, self._held
         if piece.base and not (held and held.round == piece.base):
             self._unfinished = None
@@ -111,7 +117,7 @@ class Assembler:
             numbers = np.require(whole.view(layout.dtype), requirements=["ALIGNED", "WRITEABLE"])
         if not is_sound(numbers):
             raise Garbled("numbers that are not finite")
-        snapshot = Snapshot(piece.round, piece.samples, piece.step_size, numbers)
+        snapshot = Snapshot(piece.round, piece.samples, piece.step_size, numbers, roles=piece.roles)
         self._held = snapshot if layout.codec else None
         return snapshot
 

@@ -73,6 +73,8 @@ class Snapshot:
     """ψ, then δ if the weight rule needs it."""
     change: Bytes | None = None
     """With a codec: what turns the numbers of the round before into these."""
+    roles: str = ""
+    """Once a parameter has been unfrozen: a letter for each of the model's, which says whether ψ holds it."""
 
 
 def is_sound(numbers: Numbers) -> bool:

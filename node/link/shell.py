@@ -16,7 +16,6 @@ from difffl.node.link.dialler import Dialler, Switchboard
 from difffl.node.link.exchange import Exchange, Outcome, Phase
 from difffl.node.link.frames import Assembler, Frame, Garbled, LostBase, decode
 from difffl.node.link.gate import Gate
-from difffl.node.link.layout import Layout
 from difffl.node.link.neighbour import TOO_SLOW
 from difffl.node.link.publisher import Publisher
 from difffl.node.link.sockets import Ready, new_context, poll
@@ -36,17 +35,22 @@ _GOODBYE_MILLISECONDS = 2000
 
 
 class Shell:
-    def __init__(self, topology: Topology, id: str, wiring: Wiring, exchange: Exchange, layout: Layout) -> None:
+    """A node's sockets and their thread."""
+
+    def __init__(
+        self, topology: Topology, id: str, wiring: Wiring, exchange: Exchange, new_assembler: Callable[[], Assembler]
+    ) -> None:
         self.accuracy: float | None = None
         """What watchers are told."""
-        self._exchange, self._layout, self._wiring = exchange, layout, wiring
+        self._exchange, self._new_assembler, self._wiring = exchange, new_assembler, wiring
         self._pause_seconds = max(0.1, exchange.plan.hello.pulse / 10)
         self._commands: Queue[Command | None] = Queue()
         self._outcomes: Queue[Outcome | None] = Queue()
         """None once the thread has ended."""
         self._ending: BaseException = Failure("the node's links are closed")
-        self._assemblers = {node: Assembler(layout) for node in exchange.neighbours}
+        self._assemblers = {node: new_assembler() for node in exchange.neighbours}
         self._logged_at: dict[str, float] = {}
+        self._lingers = False
         self._context, self._poller = new_context(len(exchange.neighbours)), zmq.Poller()
         self._bell, self._bell_pull = socket.socketpair()
         try:
@@ -80,7 +84,9 @@ class Shell:
                 raise self._ending
             return outcome
 
-    def close(self) -> None:
+    def close(self, lingers: bool = False) -> None:
+        """With `lingers`, what has been sent gets a moment to arrive."""
+        self._lingers = lingers
         self.tell(None)
         self._thread.join(timeout=_GOODBYE_MILLISECONDS / 1000 + 5)
 
@@ -111,7 +117,8 @@ class Shell:
             self._outcomes.put(None)
             for dialler in self._diallers.values():
                 dialler.close()
-            self._publisher.socket.close(_GOODBYE_MILLISECONDS if self._exchange.phase is Phase.LEAVING else 0)
+            lingers = self._lingers or self._exchange.phase is Phase.LEAVING
+            self._publisher.socket.close(_GOODBYE_MILLISECONDS if lingers else 0)
             self._release()
 
     def _release(self) -> None:
@@ -150,7 +157,7 @@ class Shell:
                 for frames in dialler.messages(now):
                     self._receive(node, frames, now)
             if trouble := dialler.tend(ready, now):
-                self._assemblers[node] = Assembler(self._layout)
+                self._assemblers[node] = self._new_assembler()
                 if trouble.is_violation:
                     self._reject(node, None, trouble.why, now)
                 else:
