@@ -1,12 +1,13 @@
 """A node's process under a launcher."""
 
 import logging
+import multiprocessing
 import os
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from difffl.launcher.lifeline import end_with
+from difffl.launcher.lifeline import end_with, stop_with
 from difffl.node.data.sources import Source
 from difffl.node.errors import Failure
 from difffl.node.link.wiring import LocalWiring
@@ -15,12 +16,16 @@ from difffl.node.stopping import Interrupted, Stop
 from difffl.node.storage.record import Ending
 
 
-def run_child(job: Job, source: Source | None, lifeline: Connection, report: Connection) -> None:
+def run_child(job: Job, source: Source | None, lifeline: Connection, stop_line: Connection, report: Connection) -> None:
     """Sends its error, if any, to `report`, which works even when the disk is full."""
     ending, error = Ending.INTERRUPTED, None
     with suppress(Interrupted):
         stop = Stop().listen()
         end_with(lifeline, job.wiring.folder if isinstance(job.wiring, LocalWiring) else None)
+        stop_with(stop_line)
+        if multiprocessing.get_start_method(allow_none=True) == "spawn":
+            # Data workers would inherit it. They start as they do in a node that was started by hand.
+            multiprocessing.set_start_method(None, force=True)
         # Standard output is for the launcher's result, not for what the user's code prints.
         os.dup2(2, 1)
         ending, error = run_to_end(job, stop, source)

@@ -1,15 +1,19 @@
 """A local crew run by a fresh process, since a script or a notebook can neither be forked safely nor imported again.
 
-The run goes to that process's standard input, whose closing asks it to stop. Reports come back as lines of JSON.
+The run goes to that process's standard input, and reports come back as lines of JSON. A file that appears asks it to
+stop: Windows cannot poll a pipe before Python 3.12, and a thread that read one would rule out forking.
 """
 
 import os
+import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from queue import Empty, Queue
 from typing import IO
 
@@ -31,10 +35,13 @@ class _Report(BaseModel):
 
 
 class DelegatedCrew:
+    """The caller's side of that process."""
+
     def __init__(self) -> None:
         self.failure: Failure | None = None
         self.active: Sequence[str] = []
         self._reports: Queue[_Report] = Queue()
+        self._stop_file = Path(tempfile.gettempdir(), f"difffl-stop-{secrets.token_hex(16)}")
 
     @contextmanager
     def start(self, run: Run) -> Iterator[None]:
@@ -43,14 +50,14 @@ class DelegatedCrew:
         command = [sys.executable, "-c", f"import {__name__} as delegate; delegate.serve()"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
             assert process.stdin
-            self._orders = process.stdin
             threading.Thread(target=self._read, args=[process.stdout], daemon=True).start()
             try:
-                cloudpickle.dump(run, self._orders)
-                self._orders.flush()
+                cloudpickle.dump((run, self._stop_file), process.stdin)
+                process.stdin.close()
                 yield
             finally:
                 process.kill()
+                self._stop_file.unlink(missing_ok=True)
 
     def tend(self, seconds: float) -> Iterator[str]:
         with suppress(Empty):
@@ -61,7 +68,7 @@ class DelegatedCrew:
             yield from report.news
 
     def stop(self) -> None:
-        self._orders.close()
+        self._stop_file.touch()
 
     def _read(self, lines: IO[bytes]) -> None:
         with suppress(ValueError):  # Closed by the other thread.
@@ -80,11 +87,12 @@ def serve() -> None:
         try:
             with os.fdopen(reports, "wb", closefd=False) as pipe:
                 pipe.write(f"{report.model_dump_json()}\n".encode())
-        except BrokenPipeError:
+        except OSError:
             os._exit(1)  # The caller has died. The nodes see that we have too, save their work and end.
 
     try:
-        for report in _run_crew(cloudpickle.load(sys.stdin.buffer), stop):
+        run, stop_file = cloudpickle.load(sys.stdin.buffer)
+        for report in _run_crew(run, stop_file, stop):
             send(report)
     except Exception as error:
         send(_Report(error=explanation(error), is_mistake=isinstance(error, Mistake)))
@@ -92,18 +100,16 @@ def serve() -> None:
         send(_Report())
 
 
-def _run_crew(run: Run, stop: Stop) -> Iterator[_Report]:
+def _run_crew(run: Run, stop_file: Path, stop: Stop) -> Iterator[_Report]:
     prepare_process(run.topology.training.threads or 1)
     with long_lived():
         from difffl.launcher.local import LocalCrew
 
         crew = LocalCrew(run.topology, Supervisor(stop))
-    os.set_blocking(0, False)
     with crew.start(run):
         while crew.active:
-            with suppress(BlockingIOError):
-                if not os.read(0, 1):
-                    crew.stop()
+            if stop_file.exists():
+                crew.stop()
             news = list(crew.tend(TURN_SECONDS))
             # Never without an active node, since the caller would not wait for the last word.
             yield _Report(active=list(crew.active) or run.topology.running, news=news)

@@ -31,6 +31,7 @@ from difffl.node.storage.folder import NodeFolder
 from difffl.node.topology.settings import Topology
 
 _LONGEST_TEMP_PATH = 60
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass
@@ -41,10 +42,15 @@ class _Child:
 
 
 class LocalCrew:
+    """Starts, restarts and stops a process for each node."""
+
     def __init__(self, topology: Topology, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._source = warm_up(topology)
-        self._is_forking = _can_fork(topology)
+        devices = {topology.node(id).device or topology.training.device for id in topology.running}
+        self._is_cpu_only = devices == {"cpu"}
+        with self._environment():
+            self._source = warm_up(topology)
+            self._is_forking = self._is_cpu_only and _can_fork()
         self._children: dict[str, _Child] = {}
 
     @property
@@ -59,7 +65,15 @@ class LocalCrew:
     def start(self, run: Run) -> Iterator[None]:
         # The nodes see their end close when this process dies, however it dies.
         self._lifeline, self._lifeline_held = multiprocessing.Pipe(duplex=False)
-        with self._lifeline, self._lifeline_held, _wired(run.topology) as (topology, wirings):
+        # Closing this one asks them to stop. On Windows, terminate() would leave them no time to save.
+        self._stop_line, self._stop_line_held = multiprocessing.Pipe(duplex=False)
+        with (
+            self._lifeline,
+            self._lifeline_held,
+            self._stop_line,
+            self._stop_line_held,
+            _wired(run.topology) as (topology, wirings),
+        ):
             self._jobs = {
                 id: Job(topology, run.identity, NodeFolder(run.folder.absolute(), id), wiring)
                 for id, wiring in wirings.items()
@@ -92,15 +106,29 @@ class LocalCrew:
                 if news:
                     yield news
         if self._supervisor.is_stopping:
-            self._signal_all()  # Again on each turn, since a node that is only starting can miss it.
+            self._stop_all()
 
     def stop(self) -> None:
         self._supervisor.stop()
-        self._signal_all()
+        self._stop_all()
 
-    def _signal_all(self) -> None:
-        for child in self._children.values():
-            child.process.kill() if time.monotonic() > self._supervisor.kill_at else child.process.terminate()
+    def _stop_all(self) -> None:
+        self._stop_line_held.close()
+        if time.monotonic() > self._supervisor.kill_at:
+            for child in self._children.values():
+                child.process.kill()
+
+    @contextmanager
+    def _environment(self) -> Iterator[None]:
+        """A run on the CPU sees no GPU. Otherwise a mere step of Adam would open the GPU, in every node."""
+        hides_gpus = self._is_cpu_only and _VISIBLE_GPUS not in os.environ
+        if hides_gpus:
+            os.environ[_VISIBLE_GPUS] = "-1"
+        try:
+            yield
+        finally:
+            if hides_gpus:
+                os.environ.pop(_VISIBLE_GPUS, None)
 
     def _start(self, id: str) -> None:
         report, reporting = multiprocessing.Pipe(duplex=False)
@@ -109,23 +137,25 @@ class LocalCrew:
                 target=self._forked, args=(id, reporting)
             )
         else:
-            arguments = (self._jobs[id], None, self._lifeline, reporting)
+            arguments = (self._jobs[id], None, self._lifeline, self._stop_line, reporting)
             process = multiprocessing.get_context("spawn").Process(target=run_child, args=arguments)
-        with reporting, nullcontext() if self._is_forking else ignoring_ctrl_c():
+        with reporting, self._environment(), nullcontext() if self._is_forking else ignoring_ctrl_c():
             process.start()
         self._children[id] = _Child(process, report)
 
     def _forked(self, id: str, report: Connection) -> None:
         self._lifeline_held.close()
+        self._stop_line_held.close()
         take_long_turns(len(self._jobs), self._jobs[id].topology.link.timeout)
-        run_child(self._jobs[id], self._source, self._lifeline, report)
+        run_child(self._jobs[id], self._source, self._lifeline, self._stop_line, report)
 
 
-def _can_fork(topology: Topology) -> bool:
-    """Forking shares one import of torch and one copy of the data, but no thread or GPU context survives it."""
-    devices = {topology.node(id).device or topology.training.device for id in topology.running}
-    is_alone = threading.active_count() == 1 and torch.get_num_threads() == 1 and not torch.cuda.is_initialized()
-    return sys.platform == "linux" and devices == {"cpu"} and is_alone and not os.environ.get("DIFFFL_SPAWN")
+def _can_fork() -> bool:
+    """Forking shares one import of torch and one copy of the data, but no thread or GPU driver survives it."""
+    is_alone = threading.active_count() == 1 and torch.get_num_threads() == 1
+    # Asking whether there is a GPU already starts its driver, and torch does not say whether anyone has asked.
+    has_gpu = torch.accelerator.is_available() or torch.cuda.is_initialized()
+    return sys.platform == "linux" and is_alone and not has_gpu and not os.environ.get("DIFFFL_SPAWN")
 
 
 @contextmanager

@@ -3,22 +3,50 @@
 import atexit
 import ctypes
 import gc
+import ipaddress
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from difffl.node.topology.settings import Topology
+from difffl.node.topology.values import Address
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many threads of this process can run all the time."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min([allowed, *cpu_quotas()]))
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
+    """The whole cores that each of Linux's control groups around this process grants, as in `docker run --cpus`."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            # A container may see its own group as the root, under the name that the host gives it.
+            for each in (inner := Path(group.lstrip("/")), *inner.parents):
+                folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / each
+                with suppress(OSError, ValueError):  # No such group, or "max".
+                    quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
+                    if quota > 0:
+                        yield quota // period
+
+
+def nodes_beside(topology: Topology, id: str) -> int:
+    """How many nodes run on this node's machine, itself included, going by the hosts in their addresses."""
+    machines = {each: _machine(topology.node(each).address) for each in topology.running}
+    return list(machines.values()).count(machines[id])
 
 
 def with_threads(topology: Topology, nodes_here: int) -> Topology:
-    """`training.threads` filled in: the cores, shared out among the nodes that one command starts."""
+    """`training.threads` filled in: the cores, shared out among the nodes on this machine."""
     threads = topology.training.threads or max(1, cores() // nodes_here)
     return topology.changed({"training": {"threads": threads}})
 
@@ -52,3 +80,10 @@ def release_free_memory() -> None:
     """For a process that has done its allocating, and only waits from now on."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _machine(address: str | None) -> str:
+    host = Address.parse(address).host.lower() if address else "localhost"
+    with suppress(ValueError):
+        return "localhost" if (number := ipaddress.ip_address(host)).is_loopback else str(number)
+    return host

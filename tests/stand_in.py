@@ -19,7 +19,7 @@ def is_made():
 
 
 def why_unavailable():
-    lacking = [tool for tool in ("debootstrap", "micromamba") if not shutil.which(tool)]
+    lacking = [tool for tool in ("debootstrap", "micromamba", "unshare") if not shutil.which(tool)]
     lacking += ["root"] * (os.geteuid() != 0)
     return f"a stand-in base image needs {' and '.join(lacking)}" if lacking and not is_made() else None
 
@@ -30,7 +30,7 @@ def make():
         return TAG
     with tempfile.TemporaryDirectory(prefix="difffl-base-") as scratch:
         root = Path(scratch, "root")
-        _run("debootstrap", "--variant=minbase", "bookworm", root)
+        run_with_own_mounts("debootstrap", "--variant=minbase", "bookworm", root)
         create = ["micromamba", "create", "--yes", "--override-channels", "--channel", "conda-forge"]
         _run(*create, "--prefix", f"{root}{_PREFIX}", "--relocate-prefix", _PREFIX, *_PACKAGES)
         settings = [f"ENV PATH={_PREFIX}/bin:/usr/sbin:/usr/bin"]
@@ -43,8 +43,13 @@ def make():
     return TAG
 
 
-def _run(*words):
-    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
+def run_with_own_mounts(*words, seconds=900):
+    """debootstrap mounts /proc and /sys in its target. Should it be killed, removing that must not reach them."""
+    _run("unshare", "--mount", "--propagation=private", "--pid", "--fork", "--kill-child", *words, seconds=seconds)
+
+
+def _run(*words, seconds=900):
+    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=seconds)
     assert done.returncode == 0, done.stdout[-4000:]
 
 
