@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from difffl.node.errors import Stranded
+from difffl.node.errors import Mistake, Stranded
 from difffl.node.link.exchange import Exchange, Phase, Plan
 from difffl.node.link.messages import Hello, Snapshot
 from difffl.node.topology.sections import Link
@@ -50,6 +50,8 @@ class Simulation:
         self.work = dict.fromkeys(self.graph, 0.3)
         """Each node's longest round."""
         self.delay = 0.1
+        self.terms = {}
+        """The handshake of each node whose settings differ."""
         self.cuts = []
         self.narrow = []
         """The (sender, receiver) pairs between which a snapshot never ends, and holds up all that follows it."""
@@ -82,7 +84,7 @@ class Simulation:
         for id in ids or self.graph:
             if id not in dict(self.alive) and id not in self.endings:
                 round, previous = self.checkpoints.get(id, (1, None))
-                plan = Plan(self.graph[id], {}, self.rounds, self.limits, len(self.graph))
+                plan = Plan(self.graph[id], self.terms.get(id, {}), self.rounds, self.limits, len(self.graph))
                 self.processes[id] = Process(id, Exchange(plan, round, previous, self.now), previous)
                 self.lives.append(self.processes[id])
                 self._tick(self.processes[id])
@@ -141,7 +143,7 @@ class Simulation:
         if self._passes(connection) and (process := connection.subscriber).is_alive:
             connection.last_heard, sender = self.now, connection.publisher.id
             if isinstance(message.attached, Hello):
-                process.exchange.greeted(sender, message.attached, self.now)
+                process.exchange.greeted(sender, message.attached)
             snapshot = message.attached if isinstance(message.attached, Snapshot) else None
             process.exchange.heard(sender, message.status, snapshot, self.now)
             self._advance(process)
@@ -151,6 +153,9 @@ class Simulation:
             sends, outcome = process.exchange.advance(self.now)
         except Stranded:
             self._end(process, "stranded")
+            return
+        except Mistake as mistake:
+            self._end(process, str(mistake))
             return
         for message in sends:
             connection = process.outgoing[message.to]

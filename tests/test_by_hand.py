@@ -114,14 +114,15 @@ def test_models_that_differ_refuse_each_other_and_name_the_tensor(site):
         "def frozen():\n    model = tiny.model()\n    model[0].requires_grad_(False)\n    return model\n"
         "def retouched():\n    model = frozen()\n    model[0].bias[5] += 1e-3\n    return model\n"
     )
-    site.wire(tiny(4))
+    site.wire(tiny(2))
     first, second = site.node(1), site.node(2, "--set", "model=others.py:wider")
     assert "cannot train with 2: settings differ: tensor 3.weight is float32[3, 16] here" in first.wait(2).stderr
     assert "cannot train with 1: settings differ: tensor 3.weight is float32[4, 16] here" in second.wait(2).stderr
     assert "layer 1 is Tanh here and ReLU there" in first.stderr
-    for node in [site.node(id, "--set", f"model=others.py:{name}") for id, name in [(3, "frozen"), (4, "retouched")]]:
+    names = {1: "frozen", 2: "retouched"}
+    for node in [site.node(id, "--set", f"model=others.py:{name}", out="frozen") for id, name in names.items()]:
         assert "settings differ: tensor 0.bias is frozen float32[16] #" in node.wait(2).stderr
-    assert not any(site.rounds_begun(id) for id in "1234")
+    assert not any(site.rounds_begun(id) for id in "12")
 
 
 def test_a_run_under_way_goes_on_when_a_node_comes_with_other_settings(site):
@@ -177,7 +178,7 @@ def test_what_is_missing_for_a_link_is_named_with_its_remedy(site):
     assert not (site / "run").exists()
 
 
-def test_check_is_a_trial_of_one_node(site):
+def test_check_is_a_trial_of_one_node_and_only_the_real_one_stops_the_run(site):
     site.wire(tiny(4, [[1, 2], [1, 3], [1, 4]]))
     running = [site.node(2), site.node(3, "--set", "seed=7")]
     for node in running:
@@ -189,9 +190,11 @@ def test_check_is_a_trial_of_one_node(site):
     assert lines[-1].startswith("link 4 connection refused")
     assert site.rounds_begun(2) == []
     assert [node.status for node in running] == [None, None]
-    assert "cannot train with 3: settings differ: seed is 0 here and 7 there" in site.node(1).wait(2).stderr
-    running[0].signal(signal.SIGTERM)
-    running[0].wait(1)
+    last, hub = site.node(4).says("waiting for 1"), site.node(1)
+    assert "node 1: cannot train with 3: settings differ: seed is 0 here and 7 there" in hub.wait(2).stderr
+    assert "node 3: cannot train with 1" in running[1].wait(2).stderr
+    for node in (running[0], last):
+        assert "the run stops, since 1 cannot train with 3: settings differ" in node.wait(2).stderr
 
 
 def test_watch_shows_every_reachable_node_and_training_does_not_need_it(site):

@@ -254,3 +254,29 @@ def test_a_node_is_degraded_if_it_was_left_out_of_most_rounds_and_not_taken_back
     attendance.note(rounds, {}, [])
     attendance.note_unlearned(left_out)
     assert Attendance(**attendance.state_dict()).is_degraded == is_degraded
+
+
+def test_one_node_with_other_settings_stops_every_node_and_is_named():
+    for seed in range(60):
+        simulation = random_simulation(seed)
+        odd = simulation.luck.choice(list(simulation.graph))
+        simulation.terms[odd] = {"seed": "7"}
+        simulation.start()
+        simulation.run(limit=60)
+        for id in simulation.graph:
+            assert f"cannot train with {'' if id == odd else odd}" in simulation.endings[id], seed
+        assert not any(simulation.history[id] for id in (odd, *simulation.graph[odd])), seed
+
+
+def test_nodes_that_come_back_with_other_settings_do_not_stop_a_run_under_way():
+    for seed in range(20):
+        simulation = Simulation(nx.path_graph(5), rounds=40, seed=seed)
+        simulation.start()
+        simulation.run(until=lambda: simulation.round_of("3") == 10)  # noqa: B023
+        simulation.terms["4"] = {"seed": "7"}
+        for id in "34":
+            simulation.kill(id)
+        simulation.start("3", "4")
+        simulation.run()
+        assert [simulation.endings[id] for id in "0123"] == ["done"] * 4, seed
+        assert simulation.endings["4"].startswith("cannot train with 3"), seed

@@ -1,6 +1,7 @@
 """A real node, with a neighbour that the test plays itself."""
 
 import json
+import signal
 import socket
 import time
 
@@ -143,3 +144,28 @@ def test_each_bad_message_counts_at_once_as_a_missed_round_and_never_reaches_the
     site.launch("--set", "algorithm.strategy=individual", out="alone")
     trained, alone = (load_file(site / f"{out}/nodes/1/model.safetensors") for out in ("run", "alone"))
     assert all(np.array_equal(trained[name], alone[name]) for name in alone)
+
+
+@pytest.mark.slow
+def test_a_revoked_key_is_shut_out_and_the_run_continues_without_it_or_with_a_new_one(site, context):
+    """The steps of docs/security.md."""
+    site.wire(tiny(3, [[1, 2], [1, 3]], epochs=1))
+    for node in [site.node(id) for id in (1, 2, 3)]:
+        node.wait()
+    leaked = Key.read(site / "keys/3.key")
+    site.run("difffl", "keys", "net.json", "--id", 3, "--out", "new-keys")
+    first = site.node(1, "--set", "training.epochs=2", "--set", "link.timeout=2").says("waiting for")
+    hub = json.loads((site / "net.json").read_text())["nodes"][0]
+    assert not is_admitted(context, hub, leaked)
+    first.signal(signal.SIGTERM)
+    first.wait(1)
+
+    def continue_to(epochs, ids, *words):
+        keys = {1: "keys/1.key", 2: "keys/2.key", 3: "new-keys/3.key"}
+        return {id: site.node(id, "--key", keys[id], "--set", f"training.epochs={epochs}", *words) for id in ids}
+
+    for id, node in continue_to(2, (1, 2, 3)).items():
+        assert f"node {id} finished" in node.wait().stdout
+    second = continue_to(3, [2])[2].says("waiting for 1")
+    assert "node 1 degraded (without 3)" in continue_to(3, [1], "--set", "link.join_timeout=3")[1].wait().stdout
+    second.wait()

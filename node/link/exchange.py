@@ -11,12 +11,12 @@ from enum import Enum, auto
 
 from difffl.node.errors import Mistake, Stranded, listing
 from difffl.node.link.messages import Hello, Snapshot, Status
+from difffl.node.link.mismatch import Mismatch
 from difffl.node.link.neighbour import Neighbour, Standing
 from difffl.node.link.profile import DataProfile
 from difffl.node.topology.sections import Link
 
 _NODES_A_PULSE_SECOND = 30
-_SECONDS_TO_CALL_BACK = 1.0
 
 
 class Phase(Enum):
@@ -80,6 +80,7 @@ class Exchange:
         self.plan, self.round, self.phase = plan, round, Phase.JOINING
         self.neighbours = {node: Neighbour(plan.limits) for node in plan.neighbours}
         self._hello = plan.hello
+        self._mismatch, self._first_round = Mismatch(self.neighbours), round
         self._snapshots = {previous.round: previous} if previous else {}
         self._wants = round
         self._is_settled = False
@@ -116,13 +117,12 @@ class Exchange:
         neighbour.sent.clear()
         neighbour.delivery.reconnected(now)
 
-    def greeted(self, node: str, hello: Hello, now: float) -> None:
+    def greeted(self, node: str, hello: Hello) -> None:
         neighbour = self.neighbours[node]
         neighbour.refusal = hello.refusal(self.plan.terms, self.plan.profile)
         neighbour.hello = None if neighbour.refusal else hello
-        neighbour.refused_at = min(neighbour.refused_at, now) if neighbour.refusal else math.inf
         if neighbour.refusal and self.plan.is_launched:
-            raise self._mismatch()
+            raise Mistake(self._mismatch.own())
 
     def heard(self, node: str, status: Status, snapshot: Snapshot | None, now: float) -> None:
         if (neighbour := self.neighbours[node]).hello:
@@ -147,6 +147,10 @@ class Exchange:
     # What follows from them. Call `advance` after each batch of events, and once in every `turn_seconds`.
 
     def advance(self, now: float) -> tuple[list[Send], Outcome | None]:
+        # While a node that refuses sends no snapshot, another gets at most a round further for each link between.
+        is_early = self.round - self._first_round < self.plan.network_size and self.round <= self.plan.rounds
+        self._mismatch.look(now, is_joining=self.phase is Phase.JOINING, is_early=is_early)
+        self._mismatch.raise_once_told(now)
         # Sends come first, since closing a round discards a snapshot that someone may be owed.
         sends, wanted = list(self._sends(now)), self._wants
         outcome = self._decide(now)
@@ -179,7 +183,7 @@ class Exchange:
         return {node: why for node, (standing, why) in standings.items() if is_alone or standing is Standing.AWAITED}
 
     def _decide(self, now: float) -> Outcome | None:
-        if self.phase is Phase.WORKING:
+        if self.phase is Phase.WORKING or self._mismatch.found:
             return None
         for each in self.neighbours.values():
             each.is_stuck |= now - max(self._phase_since, each.advanced_at) > self.plan.longest_wait
@@ -202,13 +206,6 @@ class Exchange:
         if any(each.status.settled for node, each in self.neighbours.items() if node not in absent):
             # The run is under way and waits for us, so the missing get no longer than they would in it.
             self._join_by = min(self._join_by, now + self.plan.limits.timeout)
-        elif refused := [each for each in self.neighbours.values() if each.refusal]:
-            # Stay until they have our hello, so that both ends stop and say why.
-            is_told = all(each.is_subscribed for each in refused)
-            waited = now - min(each.refused_at for each in refused)
-            if waited >= (_SECONDS_TO_CALL_BACK if is_told else self.plan.limits.timeout):
-                raise self._mismatch()
-            return False
         if absent and now < self._join_by:
             return False
         if len(absent) == len(self.neighbours) and self.round <= self.plan.rounds:
@@ -309,6 +306,7 @@ class Exchange:
             has_given_up=to.delivery.has_given_up,
             without_you=to.without_it,
             is_alone=self._alone_since < math.inf,
+            mismatch=self._mismatch.found,
         )
 
     def _needs_us(self, neighbour: Neighbour, now: float) -> bool:
@@ -327,11 +325,6 @@ class Exchange:
     def _tell_everyone(self) -> None:
         for each in self.neighbours.values():
             each.is_owed_status = True
-
-    def _mismatch(self) -> Mistake:
-        refused = [node for node, each in self.neighbours.items() if each.refusal]
-        others = f"; nor with {listing(refused[1:])}" if refused[1:] else ""
-        return Mistake(f"cannot train with {refused[0]}: {self.neighbours[refused[0]].refusal}{others}")
 
     def _stranded(self, reasons: dict[str, str]) -> Stranded:
         named = listing(f"{node} ({why})" for node, why in reasons.items())

@@ -42,6 +42,8 @@ class Status(NamedTuple):
     """The first and last of the latest rounds in a row that it did without the receiver's model."""
     is_alone: bool = False
     """Whether it waits with nobody left to do its round with."""
+    mismatch: tuple[str, str] | None = None
+    """While it stops for a refused handshake: who refused, empty for itself, and why."""
 
 
 class Hello(NamedTuple):

@@ -46,7 +46,6 @@ class Neighbour:
     is_stuck: bool = False
     trouble: str = "no answer yet"
     refusal: str = ""
-    refused_at: float = math.inf
 
     # What we told it, on its current subscription.
     is_subscribed: bool = False

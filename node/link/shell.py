@@ -168,7 +168,7 @@ class Shell:
         try:
             status, hello, piece = decode(frames)
             if hello:
-                self._exchange.greeted(node, hello, now)
+                self._exchange.greeted(node, hello)
             if piece:
                 snapshot = self._assemblers[node].add(piece, frames[1])
             else:
