@@ -30,13 +30,15 @@ class Adapted(NamedTuple):
 
 
 class Averaging:
-    def __init__(self, topology: Topology, id: str, model: nn.Module, samples: int) -> None:
+    def __init__(
+        self, topology: Topology, id: str, model: nn.Module, samples: int, state: SharedState | None = None
+    ) -> None:
         self._id, self._samples, self._seed = id, samples, topology.seed
         around = {id, *topology.neighbours(id)}
         self._order = [node for node in topology.running if node in around]
         self._strategy, self._rule = strategy(topology.algorithm), weight_rule(topology, id)
         self._rule_state: RuleState = {}
-        self.state = state = SharedState(model)
+        self.state = state = state or SharedState(model)
         self.layout = layout_of(topology, state, self._rule.needs_delta and len(around) > 1)
         self._guard = Guard(topology.algorithm.guard, state.trainable_count) if topology.algorithm.guard else None
         self.steering = Steering(corrected, state) if (corrected := correction(topology)) else None

@@ -33,12 +33,13 @@ def node(
     from difffl.node.storage.metrics import MetricsFile
     from difffl.node.storage.record import Ending
     from difffl.node.topology.identity import run_identity
-    from difffl.node.tuning import long_lived, prepare_process, with_threads
+    from difffl.node.tuning import long_lived, nodes_beside, prepare_process, with_threads
 
     stop = Stop().listen()
-    topology = with_threads(topology_of(file, assignments), nodes_here=1)
+    topology = topology_of(file, assignments)
     if (id := topology.find(typed_id)) not in topology.running:
         raise topology.mistake("algorithm.strategy", '"centralized" is a baseline for difffl-launch only')
+    topology = with_threads(topology, nodes_here=nodes_beside(topology, id))
     prepare_process(topology.training.threads or 1)
     from difffl.node.link.wiring import TcpWiring
 
