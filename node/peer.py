@@ -1,27 +1,32 @@
 """Publish, weigh, combine: one call a round, on any model, from any training loop."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 import torch
 from torch import nn
 
+from difffl.node import unfreezing
 from difffl.node.attendance import Attendance
 from difffl.node.averaging import Averaging
-from difffl.node.errors import Mistake, listing
+from difffl.node.errors import Failure, Mistake, listing
 from difffl.node.learning.models import is_sized_from_data
 from difffl.node.learning.shared_state import SharedState
 from difffl.node.link.exchange import Exchange, Outcome, Plan
+from difffl.node.link.frames import Assembler
 from difffl.node.link.messages import Snapshot
 from difffl.node.link.profile import DataProfile
 from difffl.node.link.shell import Shell
 from difffl.node.link.wiring import TcpWiring, Wiring
 from difffl.node.memory import release_spare
+from difffl.node.snapshots import layout_of
 from difffl.node.topology.identity import Identity, shared_identity
 from difffl.node.topology.reading import read_topology
 from difffl.node.topology.settings import Topology
@@ -34,7 +39,7 @@ def terms(topology: Topology, state: SharedState) -> Identity:
     agreed = shared_identity(topology)
     if is_sized_from_data(topology) and not (topology.data.is_dealt or topology.data.labels):
         # A site that lacks the highest class makes a smaller model, and the tensor's name would not say why.
-        agreed["the model's size (if the classes differ, set data.labels)"] = str(state.count)
+        agreed["the model's size (if the classes differ, set data.labels)"] = str(unfreezing.state_of(state, "").count)
     return agreed | state.layout()
 
 
@@ -78,7 +83,10 @@ class Peer:
         self._wiring, self._profile = wiring, profile or DataProfile()
         self._shell: Shell | None = None
         self._is_open = False
-        self._averaging = Averaging(topology, self.id, model, int(samples))
+        self._broken_by: str | None = None
+        """What ended an exchange halfway, after which the link and the model may be in different rounds."""
+        self._new_averaging = partial(Averaging, topology, self.id, model, int(samples))
+        self._averaging = self._new_averaging()
         self._previous: Snapshot | None = None
         self.bytes_before: Counter[str] = Counter()
 
@@ -91,13 +99,13 @@ class Peer:
             size, is_launched = len(topology.nodes), self._wiring.is_launched
             plan = Plan(self._neighbours, agreed, self.rounds, topology.link, size, self._profile, is_launched)
             self._exchange = Exchange(plan, self.round, self._previous, now=0)
-            self._shell = Shell(topology, self.id, self._wiring, self._exchange, self._averaging.layout)
+            self._shell = Shell(topology, self.id, self._wiring, self._exchange, self._new_assembler)
             try:
                 self._adopt_if_behind(self._shell.wait(self.pause))
             except BaseException:
                 self._shell.close()
                 raise
-        self._is_open = True
+        self._is_open, self._broken_by = True, None
         return self
 
     def after_step(self, steps: int) -> None:
@@ -114,16 +122,28 @@ class Peer:
             raise Mistake(f"the run has {self.rounds} rounds, and all of them are over")
         if not self._is_open:
             raise Mistake("open the peer first: `with Peer(...) as peer:`")
+        if self._broken_by:
+            raise Failure(f"an earlier exchange failed ({self._broken_by}); leave the `with` block, and enter it again")
         step_size = self.topology.step_size(self.id) if step_size is None else float(step_size)
-        adapted, outcome = self._averaging.adapted(self.round, step_size, self._previous), Outcome(self.round + 1)
         if self._shell:
-            self._shell.tell(partial(self._exchange.publish, adapted.published))
-            outcome = self._shell.wait(self.pause)
-            self._previous = adapted.published  # Before combining, which needs the memory of the one before.
-        if not self._adopt_if_behind(outcome):
-            left_out = self._averaging.combine(adapted, outcome.heard)
-            self.attendance.note(self.round, outcome.missing, left_out)
-            self.round = outcome.next_round
+            self._share(self._averaging.state.present_roles())
+        roles = unfreezing.label(self._averaging.state)
+        base = self._previous if self._previous and self._previous.roles == roles else None
+        adapted, outcome = self._averaging.adapted(self.round, step_size, base), Outcome(self.round + 1)
+        del base  # Combining needs its memory.
+        try:
+            if self._shell:
+                published = replace(adapted.published, roles=roles)
+                self._shell.tell(partial(self._exchange.publish, published))
+                outcome = self._shell.wait(self.pause)
+                if not outcome.is_adoption:
+                    unfreezing.require_same_unfrozen(self._averaging.state, outcome.heard)
+                self._previous = published
+            if not self._adopt_if_behind(outcome):
+                self._close_round(outcome, left_out=self._averaging.combine(adapted, outcome.heard))
+        except BaseException as error:
+            self._broken_by = str(error) or type(error).__name__
+            raise
         return self.round
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -131,6 +151,9 @@ class Peer:
         self._is_open = False
         if error_type is None and self.round <= self.rounds:
             log.warning("node %s leaves the run with only %d of %d rounds done", self.id, self.round - 1, self.rounds)
+        if error_type is None and self.attendance.is_unlearned:
+            text = "its data was not learned: no neighbour combined its model in %d of %d rounds"
+            log.warning(text, self.attendance.unlearned_rounds, self.round - 1)
         if not (shell := self._shell):
             return
         try:
@@ -138,7 +161,7 @@ class Peer:
                 shell.tell(self._exchange.leave)
                 shell.wait(self.pause)
         finally:
-            shell.close()
+            shell.close(lingers=error_type is Mistake)  # Our last snapshot shows the neighbours the same mistake.
             self.bytes_before, self._shell = Counter(self.bytes_sent), None
             release_spare()
 
@@ -152,16 +175,22 @@ class Peer:
         """The running total on each link."""
         return dict(self.bytes_before + Counter(self._shell.bytes_sent if self._shell else {}))
 
-    def show(self, accuracy: float | None) -> None:
-        """Sets the accuracy that `difffl watch` shows."""
+    def show(self, accuracy: SupportsFloat | None) -> None:
+        """Sets the accuracy that `difffl watch` shows. It shows none for a number that is not finite."""
+        try:
+            number = accuracy.detach() if isinstance(accuracy, torch.Tensor) else accuracy
+            shown = float(number) if number is not None and math.isfinite(number) else None
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise Mistake(f"peer.show takes one number or None, not {accuracy!r:.80}") from None
         if self._shell:
-            self._shell.accuracy = accuracy
+            self._shell.accuracy = shown
 
     def state_dict(self) -> dict[str, Any]:
         """What to save beside the model, to continue exactly where this peer is."""
         previous = self._previous
         return self._averaging.state_dict() | {
             "round": self.round,
+            "shared": self._averaging.state.state_dict(),
             "previous": previous and vars(previous) | {"numbers": torch.from_numpy(previous.numbers), "change": None},
             "attendance": self.attendance.state_dict(),
             "bytes_sent": self.bytes_sent,
@@ -169,18 +198,46 @@ class Peer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it before opening the peer."""
+        shared = self._averaging.state
+        if "shared" in state and (restored := shared.restored(state["shared"])) is not shared:
+            self._averaging = self._new_averaging(restored)
         self._averaging.load_state_dict(state)
         self.round, previous = state["round"], state["previous"]
         self._previous = previous and Snapshot(**previous | {"numbers": previous["numbers"].numpy()})
         self.attendance, self.bytes_before = Attendance(**state["attendance"]), Counter(state["bytes_sent"])
 
+    def _new_assembler(self) -> Assembler:
+        layout, state = self._averaging.layout, self._averaging.state
+        return Assembler(
+            layout, lambda roles: layout_of(self.topology, unfreezing.state_of(state, roles), bool(layout.delta))
+        )
+
+    def _share(self, roles: str) -> None:
+        if roles != (old := self._averaging.state).roles:
+            new = old.with_roles(roles)
+            saved = unfreezing.widened(self._averaging.state_dict(), old, new)
+            self._averaging = self._new_averaging(new)
+            self._averaging.load_state_dict(saved)
+            log.info("from round %d on, %s are averaged too", self.round, listing(new.unfrozen(roles), 4))
+
     def _adopt_if_behind(self, outcome: Outcome) -> bool:
         self.has_jumped = outcome.is_adoption
         if outcome.is_adoption:
+            # It may have missed the round in which the others unfroze a layer. "u" sorts after "f".
+            labels = [self._averaging.state.roles, *(each.roles for each in outcome.heard.values() if each.roles)]
+            self._share("".join(map(max, zip(*labels, strict=True))))
+            unfreezing.require_same_unfrozen(self._averaging.state, outcome.heard)
             adopted, left_out = outcome.next_round - 1, self._averaging.adopt(outcome.heard)
             log.warning(
                 "caught up from round %d to %d with the model of %s", self.round, adopted, listing(self.weights)
             )
-            self.attendance.note(adopted, outcome.missing, left_out, skipped=outcome.next_round - self.round)
-            self._previous, self.round = None, outcome.next_round
+            self._close_round(outcome, left_out, skipped=outcome.next_round - self.round)
+            self._previous = None
         return outcome.is_adoption
+
+    def _close_round(self, outcome: Outcome, left_out: list[str], skipped: int = 0) -> None:
+        closed, self.round = outcome.next_round - 1, outcome.next_round
+        self.attendance.note(closed, outcome.missing, left_out, skipped)
+        self.attendance.note_unlearned(outcome.unlearned)
+        if left_out and self._shell:
+            self._shell.tell(lambda now: self._exchange.distrust(closed, left_out))

@@ -3,11 +3,12 @@
 import heapq
 import itertools
 import random
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from difffl.node.errors import Stranded
+from difffl.node.errors import Mistake, Stranded
 from difffl.node.link.exchange import Exchange, Phase, Plan
 from difffl.node.link.messages import Hello, Snapshot
 from difffl.node.topology.sections import Link
@@ -26,6 +27,7 @@ class Connection:
     last_heard: float
     free_at: float = 0
     is_broken: bool = False
+    is_clogged: bool = False
 
 
 @dataclass(eq=False)
@@ -48,7 +50,12 @@ class Simulation:
         self.work = dict.fromkeys(self.graph, 0.3)
         """Each node's longest round."""
         self.delay = 0.1
+        self.terms = {}
+        """The handshake of each node whose settings differ."""
         self.cuts = []
+        self.narrow = []
+        """The (sender, receiver) pairs between which a snapshot never ends, and holds up all that follows it."""
+        self.snapshots_sent = Counter()
         self.processes, self.checkpoints, self.endings = {}, {}, {}
         self.lives = []
         self.history = {id: [] for id in self.graph}
@@ -77,7 +84,7 @@ class Simulation:
         for id in ids or self.graph:
             if id not in dict(self.alive) and id not in self.endings:
                 round, previous = self.checkpoints.get(id, (1, None))
-                plan = Plan(self.graph[id], {}, self.rounds, self.limits, len(self.graph))
+                plan = Plan(self.graph[id], self.terms.get(id, {}), self.rounds, self.limits, len(self.graph))
                 self.processes[id] = Process(id, Exchange(plan, round, previous, self.now), previous)
                 self.lives.append(self.processes[id])
                 self._tick(self.processes[id])
@@ -129,14 +136,14 @@ class Simulation:
     def _subscribe(self, connection):
         if self._passes(connection) and connection.publisher.is_alive:
             connection.publisher.outgoing[connection.subscriber.id] = connection
-            connection.publisher.exchange.subscribed(connection.subscriber.id)
+            connection.publisher.exchange.subscribed(connection.subscriber.id, self.now)
             self._advance(connection.publisher)
 
     def _deliver(self, connection, message):
         if self._passes(connection) and (process := connection.subscriber).is_alive:
             connection.last_heard, sender = self.now, connection.publisher.id
             if isinstance(message.attached, Hello):
-                process.exchange.greeted(sender, message.attached, self.now)
+                process.exchange.greeted(sender, message.attached)
             snapshot = message.attached if isinstance(message.attached, Snapshot) else None
             process.exchange.heard(sender, message.status, snapshot, self.now)
             self._advance(process)
@@ -147,8 +154,16 @@ class Simulation:
         except Stranded:
             self._end(process, "stranded")
             return
+        except Mistake as mistake:
+            self._end(process, str(mistake))
+            return
         for message in sends:
             connection = process.outgoing[message.to]
+            if isinstance(message.attached, Snapshot):
+                self.snapshots_sent[process.id, message.to] += 1
+                connection.is_clogged |= (process.id, message.to) in self.narrow
+            if connection.is_clogged:
+                continue
             connection.free_at = max(connection.free_at, self.now + self.luck.uniform(0, self.delay))
             self.at(connection.free_at, self._deliver, connection, message)
         if not outcome:
