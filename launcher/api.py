@@ -1,5 +1,6 @@
 """`difffl.launch`, for scripts and notebooks."""
 
+import json
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -11,11 +12,13 @@ import cloudpickle
 from difffl.launcher.delegate import DelegatedCrew
 from difffl.launcher.fingerprint import fingerprint
 from difffl.launcher.launching import launch_run
+from difffl.launcher.objects import used_objects
 from difffl.launcher.report.background import reporting
 from difffl.launcher.results import Result
 from difffl.node.errors import Failure, Mistake
 from difffl.node.files import read_json
 from difffl.node.stopping import Stop
+from difffl.node.topology.code import GIVEN_PREFIX
 from difffl.node.topology.reading import parse_topology
 from difffl.node.topology.sections import DEALING
 from difffl.node.tuning import with_threads
@@ -23,9 +26,6 @@ from difffl.node.tuning import with_threads
 if TYPE_CHECKING:
     from networkx import Graph
     from torch import nn
-
-GIVEN_PREFIX = "given_"
-"""Marks the temporary code files that stand for the functions given to `launch`."""
 
 
 def launch(
@@ -110,6 +110,7 @@ def _as_setting(value: Any, key: str, scratch: Path) -> Any:
         file.with_suffix(".bin").write_bytes(cloudpickle.dumps(value))
     except Exception as error:
         raise Mistake(f"{key}: it cannot be sent to the nodes' processes: {error}") from None
+    file.with_suffix(".json").write_text(json.dumps(used_objects(value, is_data=key == "data.source")))
     # The file's contents are what goes into the run's identity.
     file.write_text(
         f"# {fingerprint(value)}\n"

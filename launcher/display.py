@@ -74,12 +74,15 @@ def show_result(result: Result) -> None:
     names = list(result.named())
     has_faults = any(node.restarts or node.missed_rounds for node in result.nodes.values())
     numeric = (*names, "rounds", "sent", *(("restarts", "missed rounds") if has_faults else ()))
+    has_new_data = any(node.new_data_rounds for node in result.nodes.values())
+    numeric += ("new data in round",) * has_new_data
     table = new_table("node", "status", numeric=numeric)
     for id, node in result.nodes.items():
         status = f"degraded (without {listing(node.missing, 4)})" if node.status == "degraded" else node.status
         scores = [score_text(name, node.named().get(name)) for name in names]
         faults = (str(node.restarts), str(node.missed_rounds)) if has_faults else ()
-        table.add_row(id, status, *scores, str(node.rounds), filesize.decimal(node.bytes_sent), *faults)
+        new_data = (listing(node.new_data_rounds, 4) or "-",) * has_new_data
+        table.add_row(id, status, *scores, str(node.rounds), filesize.decimal(node.bytes_sent), *faults, *new_data)
     console = plain_console()
     console.print(table)
     if result.epochs:

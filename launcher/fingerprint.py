@@ -23,7 +23,7 @@ def _describe(value: object, above: list[int]) -> Iterator[str]:
     if isinstance(value, str | bytes | int | float | None):
         yield repr(value)
     elif hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type):
-        yield f"{value.shape} {value.dtype}"  # Data is no part of a run's identity.
+        yield f"{value.shape} {value.dtype}"  # objects.py covers the contents.
     else:
         yield str(getattr(value, "__qualname__", type(value).__qualname__))
         for part in _parts(value):
@@ -31,12 +31,12 @@ def _describe(value: object, above: list[int]) -> Iterator[str]:
 
 
 def _parts(value: object) -> list[object]:
-    if isinstance(value, type | FunctionType) and value.__module__ != "__main__" and "<" not in value.__qualname__:
+    if isinstance(value, type | FunctionType) and is_imported(value):
         with suppress(OSError, TypeError):
             return [inspect.getsource(value)]
         return []
     if isinstance(value, FunctionType):
-        used = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
+        used = [value.__globals__[name] for name in names_in(value.__code__) if name in value.__globals__]
         enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, *used, *enclosed]
     if isinstance(value, CodeType):
@@ -52,5 +52,10 @@ def _parts(value: object) -> list[object]:
     return [type(value), *getattr(value, "__dict__", {}).items()] if callable(value) else []
 
 
-def _names(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))]
+def is_imported(value: type | FunctionType) -> bool:
+    return value.__module__ != "__main__" and "<" not in value.__qualname__
+
+
+def names_in(code: CodeType) -> list[str]:
+    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in names_in(each))
+    return [*code.co_names, *inner]

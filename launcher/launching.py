@@ -16,9 +16,11 @@ from difffl.launcher.display import ProgressDisplay, show_result
 from difffl.launcher.following import Follower
 from difffl.launcher.results import Result, gather
 from difffl.node.errors import Failure, Mistake, listing
-from difffl.node.files import writing
+from difffl.node.files import remove_drafts, writing
 from difffl.node.stopping import Interrupted, Stop
-from difffl.node.storage.folder import NODES, NodeFolder, check_run_folder, locked, write_topology
+from difffl.node.storage.contents import contents_of
+from difffl.node.storage.folder import LATEST, NODES, NodeFolder, check_run_folder, locked, write_topology
+from difffl.node.storage.inputs import named_data, without_each_sites_own
 from difffl.node.topology.identity import Identity, run_identity
 from difffl.node.topology.settings import Topology
 
@@ -68,16 +70,22 @@ def launch_run(
     is_quiet: bool = False,
     start_seconds: float = 0,
     report: Callable[[Path], None] | None = None,
+    is_remote: bool = False,
 ) -> tuple[Result, Failure | None]:
     """Continues the run in `out`, or only gathers it if it is over. The crew is made before anything is written.
 
-    `report` is given the run folder at the end, however the nodes fared.
+    `report` is given the run folder at the end, however the nodes fared. Nodes that `is_remote` may have data that
+    only they can see, and are then started even for a run that is over, to check it.
     """
     identity, epochs = run_identity(topology), topology.training.epochs
-    crew = None if out and is_over(Run(topology, identity, out)) else make_crew()
+    crew = None if out and is_over(Run(topology, identity, out), is_remote) else make_crew()
+    if crew and topology.data.is_dealt and not is_remote:
+        for place in named_data(topology, topology.running[0]).values():
+            contents_of(place)  # Once, for all the nodes that are forked.
     run = Run(topology, identity, out or _new_folder(topology.file.stem))
     with locked(run.folder), stop.deferred():
         try:
+            remove_drafts(run.folder)
             if crew:
                 with writing(run.folder):
                     (run.folder / NODES).mkdir(exist_ok=True)
@@ -86,9 +94,10 @@ def launch_run(
             elif not is_quiet:
                 click.echo(f"the run in {run.folder} is already over; nothing was trained", err=True)
         finally:
-            result = gather(run.folder, topology.running, epochs)
+            result = gather(run.folder, topology.running, epochs).with_settled_epochs()
             try:
-                result.write()
+                if not (crew and crew.failure and _is_damaged(run)):
+                    result.write()
             except Failure:
                 if not (crew and crew.failure):  # Otherwise a node met the full disk first.
                     raise
@@ -108,16 +117,34 @@ def conclude(result: Result, failure: Failure | None, stop: Stop, how_to_continu
         raise SystemExit(1)
 
 
-def is_over(run: Run) -> bool:
-    """Refuses a folder that holds anything but this run."""
+def is_over(run: Run, is_remote: bool = False) -> bool:
+    """Refuses a folder that holds anything but this run, on the present code and data."""
     check_run_folder(run.folder)
-    present = [each.name for each in (run.folder / NODES).glob("*") if each.is_dir()]
-    records = {id: NodeFolder(run.folder, id).check(run.topology, run.identity) for id in present}
-    done = {id for id, record in records.items() if record and record.has_reached(run.topology.training.epochs)}
+    topology, epochs = run.topology, run.topology.training.epochs
+    folders = {each.name: NodeFolder(run.folder, each.name) for each in (run.folder / NODES).glob("*") if each.is_dir()}
+    records = {id: folder.check(topology, run.identity) for id, folder in sorted(folders.items())}
+    known = {id: record for id, record in records.items() if record}
+    inputs = without_each_sites_own(topology, {id: each.inputs for id, each in known.items() if each.inputs})
+    found = [folders[id].check_inputs(topology, known[id], each) for id, each in inputs.items()]
+    # Without checkpoints the nodes would train again.
+    can_check = is_remote and all((folder / LATEST).exists() for folder in folders.values())
+    is_unchecked = can_check and any(
+        not each.is_all_here or inputs[id] != known[id].inputs for id, each in zip(inputs, found, strict=True)
+    )
+    done = {id for id, record in known.items() if folders[id].is_done(record, epochs)}
     if done and (absent := [id for id in run.topology.running if id not in records]):
         # Started here, they would only copy their neighbours' last models, and pass for having trained.
         raise Mistake(f"{run.folder} has finished nodes, but no folder of {listing(absent)}; copy those in too")
-    return done >= set(run.topology.running)
+    return done >= set(topology.running) and not is_unchecked
+
+
+def _is_damaged(run: Run) -> bool:
+    """Then the result.json that is there knows more than the nodes' folders do."""
+    folders = (NodeFolder(run.folder, id) for id in run.topology.running)
+    epochs = run.topology.training.epochs
+    return any(
+        (record := each.recover_record()) and record.has_reached(epochs) and each.damage(record) for each in folders
+    )
 
 
 def _new_folder(stem: str) -> Path:

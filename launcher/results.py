@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
-from difffl.node.files import replace_text
+from difffl.node.errors import Mistake
+from difffl.node.files import read_json, replace_text
 from difffl.node.storage.folder import RESULT, NodeFolder
 from difffl.node.storage.metrics import Line, Place, Scores, parse_lines
 from difffl.node.storage.record import BEST_TO_WORST, Status
@@ -34,6 +36,7 @@ class NodeResult(Scores, _Standing):
     restarts: int = 0
     missed_rounds: int = 0
     missing: list[str] = []
+    new_data_rounds: list[int] = []
     error: str | None = None
 
 
@@ -52,6 +55,16 @@ class Result(Scores, _Heading):
     @property
     def is_complete(self) -> bool:
         return self.status in ("finished", "degraded")
+
+    def with_settled_epochs(self) -> Self:
+        """Takes from the result.json of a run that had ended the epochs whose lines the nodes have lost since."""
+        epochs = {each.epoch: each for each in self.epochs}
+        with suppress(Mistake, ValueError, TypeError):
+            earlier = self.model_validate(read_json(self.folder / RESULT) | {"folder": self.folder})
+            for each in earlier.epochs if earlier.is_complete and epochs else ():
+                if each.epoch < max(epochs) and (each.epoch not in epochs or epochs[each.epoch].nodes < each.nodes):
+                    epochs[each.epoch] = each
+        return self.model_copy(update={"epochs": [each for _, each in sorted(epochs.items())]})
 
     def write(self) -> None:
         replace_text(self.folder / RESULT, json.dumps(self.model_dump(), indent=2, ensure_ascii=False) + "\n")
@@ -88,7 +101,7 @@ def mean_of(lines: Sequence[Line]) -> Epoch:
 
 
 def _node_result(folder: NodeFolder, last: Line | None, epochs: int) -> NodeResult:
-    if (record := folder.read_record()) is None:
+    if (record := folder.recover_record()) is None:
         return NodeResult(status="interrupted")
     # A node that was killed has written its metrics since it last wrote its record.
     return NodeResult(
@@ -99,6 +112,7 @@ def _node_result(folder: NodeFolder, last: Line | None, epochs: int) -> NodeResu
         restarts=record.restarts,
         missed_rounds=max(record.missed_rounds, last.missed_rounds if last else 0),
         missing=list(record.missing),
+        new_data_rounds=record.new_data_rounds,
         error=record.error,
     )
 

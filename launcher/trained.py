@@ -6,17 +6,18 @@ from os import PathLike
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 
-from difffl.launcher.api import GIVEN_PREFIX
 from difffl.node.errors import Mistake, listing
 from difffl.node.learning.models import build_model, is_sized_from_data
 from difffl.node.seeds import random_state, restore_random_state
 from difffl.node.storage.folder import NODES, TOPOLOGY, NodeFolder
+from difffl.node.storage.inputs import changed_code
 from difffl.node.storage.record import Record
-from difffl.node.topology.code import code_file, named_code
+from difffl.node.storage.tensors import Damaged
+from difffl.node.storage.weights import read_model
+from difffl.node.topology.code import GIVEN_PREFIX, code_digest, code_file, named_code
+from difffl.node.topology.modules import is_library, keeping_the_callers_modules
 from difffl.node.topology.reading import parse_topology, read_topology
 from difffl.node.topology.settings import Topology
 
@@ -35,12 +36,13 @@ def load_model(run: str | PathLike[str], node: str | int | None = None, *, model
     cpu = torch.device("cpu")
     callers = random_state(cpu)
     try:
-        module = model if isinstance(model, nn.Module) else _build(folder, record, model)
+        with keeping_the_callers_modules():
+            module = model if isinstance(model, nn.Module) else _build(folder, record, model)
     finally:
         restore_random_state(callers, cpu)
     try:
-        module.load_state_dict(load_file(folder.model))
-    except (OSError, SafetensorError, RuntimeError) as error:
+        read_model(folder.model, module)
+    except (Damaged, KeyError, ValueError, RuntimeError) as error:
         raise Mistake(f"{folder.model} cannot be loaded into the model: {error}") from None
     return module.eval()
 
@@ -48,7 +50,7 @@ def load_model(run: str | PathLike[str], node: str | int | None = None, *, model
 def _choose(run: Path, node: str | int | None) -> tuple[NodeFolder, Record]:
     if (whole := run.resolve()).parent.name == NODES and not (run / NODES).is_dir():
         run, node = whole.parent.parent, whole.name
-    records = {each.name: NodeFolder(run, each.name).read_record() for each in sorted((run / NODES).glob("*/"))}
+    records = {each.name: NodeFolder(run, each.name).recover_record() for each in sorted((run / NODES).glob("*/"))}
     # A run that was extended and then stopped still has the model of its earlier end.
     done = {id: record for id, record in records.items() if record and record.has_reached(record.epochs)}
     if not done:
@@ -82,6 +84,7 @@ def _with_its_code(topology: Topology, run: Path, record: Record) -> Topology:
     if Path(code.place).is_absolute() and Path(code.place).name.startswith(GIVEN_PREFIX):
         # That file went with the launch, so whatever has its place in the temporary folder now is someone else's.
         raise Mistake(f"the run's model was given to difffl.launch; {_REMEDY}")
+    changed: list[str] = []
     for base in (run / record.code_folder, Path()):
         topology.located_at(base / TOPOLOGY)
         # Someone else's run folder must not be able to bring code of its own along.
@@ -89,8 +92,16 @@ def _with_its_code(topology: Topology, run: Path, record: Record) -> Topology:
         if any(each.resolve().is_relative_to(run.resolve()) for each in (topology.folder, place)):
             raise Mistake(f"code inside a run folder is never run; {_REMEDY}")
         try:
-            code_file(topology, "model")
+            file = code_file(topology, "model")
         except Mistake:
             continue
-        return topology
+        # Other code may make another network that takes the same weights. A library's is its maker's to keep.
+        is_same = is_library(str(file)) or record.identity["model"].endswith(code_digest(file))
+        own = changed_code(topology, record.inputs.code) if record.inputs else []
+        if is_same and not own:
+            return topology
+        changed = changed or [str(file)] * (not is_same) + own
+    if changed:
+        remedy = f'if it still makes the same network, say so: load_model(..., model="{file}:{code.name}")'
+        raise Mistake(f"{listing(changed, 4)} is not as it was in the run; {remedy}")
     raise Mistake(f'the code of the model, "{code.name}", is no longer at hand; {_REMEDY}')

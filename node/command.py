@@ -46,14 +46,19 @@ def node(
     folder, identity = NodeFolder(out or Path("runs", file.stem), id), run_identity(topology)
     check_run_folder(folder.run)
     record = folder.check(topology, identity)
-    if not (record and record.has_reached(topology.training.epochs) and record.is_released):
+    if record:
+        folder.check_inputs(topology, record)
+    if not (record and folder.is_done(record, topology.training.epochs) and record.is_released):
         with long_lived():
             from difffl.node.running import Job, run_node
 
         log_to_stderr(f"node {id}: ")
         ending, record = run_node(Job(topology, identity, folder, wiring), stop)
         if record.error:
-            raise (Mistake if ending is Ending.MISTAKE else Failure)(f"node {id}: {record.error}")
+            # Started again, it would diverge again, and status 2 tells a service manager to leave it down.
+            raise (Mistake if ending is Ending.MISTAKE or record.has_diverged else Failure)(
+                f"node {id}: {record.error}"
+            )
         if not record.has_reached(topology.training.epochs):
             click.echo(f"node {id}: stopped after round {record.rounds}; the same command continues", err=True)
             stop.raise_if_requested()
@@ -63,4 +68,6 @@ def node(
     last = MetricsFile(folder.metrics).last
     status = f"degraded (without {listing(record.missing)})" if record.missing else record.status
     click.echo(f"node {id} {status}: {last.headline() if last else 'no score'} after {record.rounds} rounds")
+    if record.new_data_rounds:
+        click.echo(f"its data changed in round {listing(record.new_data_rounds)}")
     click.echo(f"model: {folder.model}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,6 +71,17 @@ def replacing(path: Path, keep_as: Path | None = None) -> Iterator[Path]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a kill left, with the temporary files in which safetensors writes them. Hold the folder's lock."""
+    with writing(folder):
+        for file in filter(is_draft, folder.iterdir()):
+            file.unlink()
+
+
+def is_draft(file: Path) -> bool:
+    return bool(re.fullmatch(r"\..+\.draft|\.tmp[A-Za-z0-9]{6}", file.name)) and file.is_file()
 
 
 def flush_to_disk(path: Path) -> None:

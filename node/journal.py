@@ -7,23 +7,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from difffl.node.errors import Failure, Mistake
-from difffl.node.files import replacing
+from difffl.node.errors import Failure, Mistake, listing
+from difffl.node.files import replacing, writing
 from difffl.node.learning.learner import Learner
 from difffl.node.peer import Peer
 from difffl.node.stopping import Stop
-from difffl.node.storage.checkpoints import load_checkpoint, save_checkpoint
-from difffl.node.storage.folder import NodeFolder
+from difffl.node.storage.checkpoints import go_back_to_neighbours_end, load_checkpoint, save_checkpoint
+from difffl.node.storage.folder import AT_NEIGHBOURS_END, LATEST, NodeFolder
+from difffl.node.storage.inputs import imported_code
 from difffl.node.storage.metrics import Line, MetricsFile, Scores
-from difffl.node.storage.record import Record
-from difffl.node.storage.tensors import write_tensors
+from difffl.node.storage.record import Inputs, Record
+from difffl.node.storage.weights import ChangingState, write_model
 
 log = logging.getLogger(__name__)
 
 
 class Journal:
+    """Saves a node as it goes, and puts it back where its folder left off."""
+
     def __init__(
         self, folder: NodeFolder, record: Record, stop: Stop, model: nn.Module, learner: Learner, peer: Peer
     ) -> None:
@@ -31,25 +34,38 @@ class Journal:
         self._model, self._learner, self._peer = model, learner, peer
         self._training = peer.topology.training
         self._metrics = MetricsFile(folder.metrics)
+        self._changing = ChangingState(model)
         self._tested_round = 0
+        self._steps, self._resumed_round = learner.steps, 0
+        self._has_end = (folder / AT_NEIGHBOURS_END).exists()
         self._seconds = dict.fromkeys(("training", "exchanging", "testing", "saving"), 0.0)
         self._saved_at, self._saved_progress = time.monotonic(), self._progress()
 
-    def resume(self) -> None:
+    def resume(self, inputs: Inputs, new_data: list[str]) -> None:
+        """`new_data` names those of the `inputs` that have changed since the node last ran."""
+        record, peer = self._record, self._peer
         state = load_checkpoint(self._folder)
+        if state and state["learner"]["round"] > peer.rounds and (self._folder / AT_NEIGHBOURS_END).exists():
+            go_back_to_neighbours_end(self._folder)
+            state = load_checkpoint(self._folder)
         if state:
-            self._load_model(state["model"])
-            self._learner.load_state_dict(state["learner"])
-            self._peer.load_state_dict(state["peer"])
-            if self._learner.progress[0] > self._peer.rounds:
-                raise Mistake(f"the checkpoint is from round {self._learner.progress[0]}; raise training.epochs")
-            self._tested_round, self._seconds = state["tested_round"], state["seconds"]
-            self._saved_progress = self._progress()
-            log.info("continuing after round %d", self._peer.round - 1)
+            self._load(state)
+            log.info("continuing after round %d", peer.round - 1)
         is_rerun = not state and self._folder.model.exists()  # It finished, and its checkpoints were deleted.
         if (last := self._metrics.last) and not is_rerun:
             # What was sent after the checkpoint has been sent all the same.
-            self._peer.bytes_before |= Counter(last.bytes_sent_to)
+            peer.bytes_before |= Counter(last.bytes_sent_to)
+        if not state:
+            record.new_data_rounds = []
+        elif new_data:
+            if peer.round > peer.rounds:
+                raise Mistake(f"its data has changed, and no round is left to learn it in: {listing(new_data, 4)}")
+            log.warning("going on in round %d with data that has changed: %s", peer.round, listing(new_data, 4))
+            record.new_data_rounds = sorted({*record.new_data_rounds, peer.round})
+        if peer.round <= peer.rounds:
+            record.status, record.is_released = "interrupted", False
+        record.inputs = inputs
+        self._folder.write_record(record)
 
     def pause(self) -> None:
         """Call only where the model, the learner and the peer agree with each other."""
@@ -61,14 +77,15 @@ class Journal:
 
     def save(self) -> None:
         if self._progress() != self._saved_progress:
-            with self.timing("saving"):
-                self._metrics.flush()
-                save_checkpoint(self._folder, self._state())
-                self._folder.write_record(self.take_stock())
+            self._save(LATEST)
         self._saved_at, self._saved_progress = time.monotonic(), self._progress()
 
     def untested_epoch(self) -> int | None:
+        """Call it between rounds."""
         round = self._peer.round - 1
+        self._keep_a_neighbours_end(round)
+        if round >= self._resumed_round:
+            self._learner.steps = self._steps
         return self._training.epoch_to_test(round) if round > self._tested_round else None
 
     def record_epoch(self, epoch: int, scores: Scores) -> None:
@@ -92,11 +109,10 @@ class Journal:
 
     def finish(self) -> None:
         with replacing(self._folder.model) as draft:
-            write_tensors(
-                draft, {name: each for name, each in self._model.state_dict().items() if isinstance(each, Tensor)}
-            )
+            write_model(draft, self._model)
         self.save()
         self._record.status = "degraded" if self._peer.attendance.missing else "finished"
+        self._record.seals = self._folder.seals()
         self._folder.write_record(self.take_stock())
 
     def take_stock(self) -> Record:
@@ -116,24 +132,59 @@ class Journal:
     def _progress(self) -> object:
         return self._peer.round, self._learner.progress, self._tested_round
 
+    def _keep_a_neighbours_end(self, round: int) -> None:
+        """The next step leaves this round's model behind, which is the final one if our own epochs are too many."""
+        if self._learner.progress[0] > round:
+            return  # Resumed within a round.
+        if round < self._peer.rounds and (ending := [id for id, last in _last_rounds(self._peer) if last == round]):
+            epochs = round // self._training.rounds_per_epoch
+            log.warning(
+                "the run of %s ends here; to end with it, stop and set training.epochs to %d", listing(ending), epochs
+            )
+            self._save(AT_NEIGHBOURS_END)
+            self._has_end = True
+        elif self._has_end and self._learner.progress[0] == round and self._progress() != self._saved_progress:
+            with writing(self._folder.path):
+                (self._folder / AT_NEIGHBOURS_END).unlink(missing_ok=True)
+            self._has_end = False
+
+    def _save(self, name: str) -> None:
+        with self.timing("saving"):
+            if inputs := self._record.inputs:  # Some modules are imported only in training.
+                inputs.code = imported_code(self._peer.topology) | inputs.code
+            self._metrics.flush()
+            save_checkpoint(self._folder, self._state(), self.take_stock(), name)
+            self._folder.write_record(self._record)
+
     def _state(self) -> dict[str, Any]:
-        return {
-            "model": self._changing_state(),
+        return self._changing.state_dict() | {
             "learner": self._learner.state_dict(),
             "peer": self._peer.state_dict(),
+            "steps": self._learner.steps,
+            "metrics": self._metrics.contents(),
             "tested_round": self._tested_round,
             "seconds": self._seconds,
         }
 
-    def _changing_state(self) -> dict[str, Any]:
-        """Without the frozen parameters, which the model's function makes again."""
-        state = self._model.state_dict(keep_vars=True)
-        return {name: each for name, each in state.items() if not isinstance(each, nn.Parameter) or each.requires_grad}
-
-    def _load_model(self, saved: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any]) -> None:
         try:
-            if differing := saved.keys() ^ self._changing_state().keys():
-                raise RuntimeError(f"only one of them has {min(differing)}")
-            self._model.load_state_dict(saved, strict=False)
+            self._changing.load_state_dict(state)
         except RuntimeError as error:
             raise Failure(f"the checkpoint in {self._folder.path} is of another model: {error}") from None
+        self._learner.load_state_dict(state["learner"])
+        self._peer.load_state_dict(state["peer"])
+        if self._learner.progress[0] > self._peer.rounds:
+            raise Mistake(f"the checkpoint is from round {self._learner.progress[0]}; raise training.epochs")
+        # A round that was begun keeps its count of steps, even if there are more rows now.
+        self._learner.steps, self._resumed_round = state.get("steps", self._steps), self._learner.progress[0]
+        self._metrics.restore(state.get("metrics", b""))
+        # A test whose line is lost is done again.
+        self._tested_round = min(state["tested_round"], self._metrics.last.round if self._metrics.last else 0)
+        self._seconds = state["seconds"]
+        self._saved_progress = self._progress()
+
+
+def _last_rounds(peer: Peer) -> list[tuple[str, int]]:
+    """Each neighbour that has said hello, with the rounds that its own file gives the run."""
+    neighbours = peer._exchange.neighbours if peer.topology.neighbours(peer.id) else {}
+    return [(id, hello.rounds) for id, each in neighbours.items() if (hello := each.hello)]

@@ -1,6 +1,7 @@
 """One node's life, from claiming its folder to recording how it ended."""
 
 import logging
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +14,17 @@ from difffl.node.errors import Diverged, Failure, Mistake, Stranded, explanation
 from difffl.node.files import writing
 from difffl.node.journal import Journal
 from difffl.node.learning.learner import Learner
-from difffl.node.learning.task import build_task
+from difffl.node.learning.task import Task, build_task
 from difffl.node.learning.testing import Tester
 from difffl.node.link.wiring import Wiring
 from difffl.node.peer import Peer
+from difffl.node.seeds import seed_everything
 from difffl.node.stopping import Interrupted, Stop
 from difffl.node.storage.folder import NodeFolder
+from difffl.node.storage.inputs import present_inputs
+from difffl.node.storage.reads import Reads
 from difffl.node.storage.record import Ending, Record
+from difffl.node.topology.code import load_code, named_code
 from difffl.node.topology.identity import Identity
 from difffl.node.topology.settings import Topology
 
@@ -46,7 +51,9 @@ def run_node(job: Job, stop: Stop, source: Source | None = None) -> tuple[Ending
             # The signal may also have reached the user's subprocesses, whose death then shows as an error.
             ending = Ending.INTERRUPTED if stop.is_requested and not isinstance(error, Failure) else _ending(error)
             if ending is not Ending.INTERRUPTED:
-                record.status, record.error = "failed", explanation(error)
+                record.error = explanation(error)
+                if not record.has_reached(record.epochs):  # What a node has finished, no later start undoes.
+                    record.status = "failed"
                 record.has_diverged = isinstance(error, Diverged)
         with stop.deferred():
             try:
@@ -59,12 +66,14 @@ def run_node(job: Job, stop: Stop, source: Source | None = None) -> tuple[Ending
 def _run(job: Job, record: Record, stop: Stop, source: Source) -> None:
     topology, id = job.topology, job.folder.id
     torch.set_num_threads(topology.training.threads or 1)
-    task = build_task(topology, id, source)
+    new_data = job.folder.check_inputs(topology, record).data
+    task, read = _task_and_its_files(job, source)
+    inputs = present_inputs(topology, id, read, record.inputs)
     record.samples, record.classes, record.sizing = task.train.count, source.dealt_classes(id), task.sizing
     learner, tester = Learner(topology, id, task), Tester(topology, task)
     peer = Peer(topology, id, task.model, samples=task.train.count, wiring=job.wiring)
     journal = Journal(job.folder, record, stop, task.model, learner, peer)
-    journal.resume()
+    journal.resume(inputs, new_data)
     peer.pause = journal.pause
     with stop.deferred():
         try:
@@ -74,6 +83,22 @@ def _run(job: Job, record: Record, stop: Stop, source: Source) -> None:
             raise
         finally:
             journal.take_stock()
+
+
+def _task_and_its_files(job: Job, source: Source) -> tuple[Task, list[Path]]:
+    """The task, and where the user's own code read from to make it."""
+    topology, id, reads = job.topology, job.folder.id, Reads()
+    if not named_code(topology):
+        return build_task(topology, id, source), []
+    with reads.watching():
+        if "data.source" in named_code(topology):
+            # Imported first, as the source would, since a library's import would use up the calls that are followed.
+            seed_everything("code", topology.seed)
+            load_code(topology, "data.source")
+            reads.follow_calls()
+        task = build_task(topology, id, source)
+    busy = [topology.folder / topology.file.name, job.folder.run.absolute()]
+    return task, reads.places([Path(os.path.normpath(each)) for each in busy])
 
 
 def _ending(error: BaseException) -> Ending:

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from difffl.node.files import replacing, writing
-from difffl.node.storage.checkpoints import LATEST, PREVIOUS
-from difffl.node.storage.folder import TOPOLOGY, NodeFolder
+from difffl.node.storage.folder import LATEST, PREVIOUS, TOPOLOGY, NodeFolder
 
 Files = dict[str, bytes | None]
 """Contents by name, or None for a file that has gone."""

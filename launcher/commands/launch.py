@@ -69,7 +69,9 @@ def launch(
 
     with reporting(not no_report) as report:
         start_seconds = SLOW_START_SECONDS if cluster else 0
-        result, failure = launch_run(topology, out, make_crew, stop, start_seconds=start_seconds, report=report)
+        result, failure = launch_run(
+            topology, out, make_crew, stop, start_seconds=start_seconds, report=report, is_remote=bool(cluster)
+        )
     conclude(result, failure, stop, f"the same command with --out {shlex.quote(str(result.folder))}")
     if cluster is None:
         # Everything is written and every node has ended. Taking torch apart would cost another half second.

@@ -57,6 +57,7 @@ def report(file: Path, out: Path, assignments: tuple[str, ...]) -> None:
                 stop,
                 start_seconds=SLOW_START_SECONDS,
                 report=reporter,
+                is_remote=True,
             )
     finally:
         Path(OVER).touch()

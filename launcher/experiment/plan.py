@@ -19,9 +19,9 @@ from difffl.node.errors import Mistake, printable, suggestion
 from difffl.node.files import read_json
 from difffl.node.topology.identity import run_identity
 from difffl.node.topology.reading import mistakes_in, parse_topology
-from difffl.node.topology.sections import label_key
+from difffl.node.topology.sections import Text, label_key
 from difffl.node.topology.settings import FORMAT, Format, Topology
-from difffl.node.topology.values import Number, Section, Whole, WrongKey, node_id, shown
+from difffl.node.topology.values import Number, Section, Whole, WrongKey, node_id, one_of, shown
 from difffl.node.tuning import with_threads
 
 VARIANTS = "variants"
@@ -53,6 +53,8 @@ class ExperimentFile(Section):
     variants: Annotated[dict[str, Settings], Field(min_length=1, max_length=MAX_VARIANTS)]
     seeds: Annotated[tuple[Whole, ...], Field(min_length=1, max_length=MAX_SEEDS), BeforeValidator(_seeds)] = (0,)
     target: Number | str | None = None
+    score: Text | None = None
+    better: Annotated[str, one_of("higher", "lower")] | None = None
 
     @field_validator("target", mode="plain")
     @classmethod
@@ -108,6 +110,8 @@ class Experiment:
     seeds: tuple[int, ...]
     target: float | str | None
     """A score, or the variant whose final score it is."""
+    score: str | None
+    better: str | None
 
     def trials(self) -> Iterator[Trial]:
         """Seed by seed, so that an experiment that is stopped early has compared like with like."""
@@ -139,9 +143,11 @@ def read_experiment(file: Path, folder: Path, overrides: Mapping[str, Any]) -> E
         run_identity(topology)  # Finds the code files.
         variants[node_id(name)] = with_threads(topology, nodes_here=len(topology.running))
     is_classifying = all(each.training.loss == "cross_entropy" for each in variants.values())
-    if is_classifying and isinstance(spec.target, float) and not 0 <= spec.target <= 1:
+    has_metrics = all(each.training.metrics for each in variants.values())
+    is_accuracy = spec.score == "accuracy" or (is_classifying and not has_metrics and not spec.score)
+    if is_accuracy and isinstance(spec.target, float) and not 0 <= spec.target <= 1:
         raise Mistake(f"{file}: target: an accuracy runs from 0 to 1; write 90% as 0.9")
-    return Experiment(file, folder, variants, changes, spec.seeds, spec.target)
+    return Experiment(file, folder, variants, changes, spec.seeds, spec.target, spec.score, spec.better)
 
 
 def _checked(document: Any, file: Path) -> ExperimentFile:

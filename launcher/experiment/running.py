@@ -14,6 +14,7 @@ from difffl.node.errors import Failure, Mistake, Occupied
 from difffl.node.files import writing
 from difffl.node.stopping import Stop
 from difffl.node.storage.folder import NodeFolder, locked, refuse_other_files
+from difffl.node.storage.inputs import changes
 from difffl.node.topology.identity import run_identity
 from difffl.node.tuning import long_lived
 
@@ -27,7 +28,7 @@ def pending_trials(experiment: Experiment) -> list[Trial]:
 
 def _is_over(trial: Trial) -> bool:
     try:
-        return is_over(Run(trial.topology, run_identity(trial.topology), trial.folder)) or has_diverged(trial)
+        return is_over(Run(trial.topology, run_identity(trial.topology), trial.folder)) or _would_diverge_again(trial)
     except Occupied as error:
         raise Occupied(error.cause, f"Rename the variant, or delete {trial.folder.parent}") from None
 
@@ -39,9 +40,14 @@ def honest_result(trial: Trial) -> Result:
 
 
 def has_diverged(trial: Trial) -> bool:
-    """Then it would diverge again."""
-    records = (NodeFolder(trial.folder, id).read_record() for id in trial.topology.running)
+    records = (NodeFolder(trial.folder, id).recover_record() for id in trial.topology.running)
     return any(record and record.has_diverged for record in records)
+
+
+def _would_diverge_again(trial: Trial) -> bool:
+    records = {id: NodeFolder(trial.folder, id).recover_record() for id in trial.topology.running}
+    found = (changes(trial.topology, id, each.inputs) for id, each in records.items() if each and each.inputs)
+    return has_diverged(trial) and not any(each.code or each.data for each in found)
 
 
 def run_trials(experiment: Experiment, pending: Sequence[Trial], stop: Stop) -> None:

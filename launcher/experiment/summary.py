@@ -1,6 +1,6 @@
 """What an experiment's run folders add up to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -9,9 +9,11 @@ from difffl.launcher.experiment.estimates import Estimate, estimate
 from difffl.launcher.experiment.plan import Experiment, Trial
 from difffl.launcher.experiment.running import has_diverged, honest_result
 from difffl.launcher.results import Result, gather
+from difffl.node.errors import Mistake, listing, suggestion
+from difffl.node.topology.values import shown
 
-_SCORES = ("accuracy", "rmse", "mae", "loss")
-"""Those of which we know which way is up."""
+_DIRECTIONS = {"accuracy": 1, "rmse": -1, "mae": -1, "loss": -1}
+"""1 where higher is better."""
 
 
 class Point(NamedTuple):
@@ -64,6 +66,9 @@ class Variant:
 @dataclass(frozen=True)
 class Summary:
     score: str
+    direction: int
+    """1 where a higher score is better, −1 where a lower one is, and 0 where that is not known."""
+    is_direction_inferred: bool
     target: float | None
     variants: list[Variant]
 
@@ -74,26 +79,53 @@ class Summary:
     def first_at_target(self, curve: Sequence[Point]) -> Point | None:
         if self.target is None:
             return None
-        sign = 1 if self.score == "accuracy" else -1
+        sign = self.direction
         return next((point for point in curve if sign * point.score.mean >= sign * self.target), None)
 
 
 def summarise(experiment: Experiment) -> Summary:
     results = [(trial, honest_result(trial)) for trial in experiment.trials()]
-    score = _common_score(result for _, result in results)
+    complete = [(trial, result) for trial, result in results if result.is_complete]
+    score = _common_score(experiment, complete)
+    known = {"higher": 1, "lower": -1}.get(experiment.better or "") or _DIRECTIONS.get(score)
+    direction = known or _direction([result for _, result in complete], score)
     attempts: dict[str, list[Attempt]] = {name: [] for name in experiment.variants}
     for trial, result in results:
         attempts[trial.variant].append(_attempt(trial, result, score))
     variants = {name: Variant(name, each) for name, each in attempts.items()}
     if isinstance(target := experiment.target, str):
         curve = variants[target].curve
-        return Summary(score, curve[-1].score.mean if curve else None, list(variants.values()))
-    return Summary(score, target, list(variants.values()))
+        target = curve[-1].score.mean if curve else None
+    return Summary(score, direction, not known, target if direction else None, list(variants.values()))
 
 
-def _common_score(results: Iterable[Result]) -> str:
-    named = [result.named() for result in results if result.is_complete]
-    return next((score for score in _SCORES if all(score in each for each in named)), "loss")
+def _common_score(experiment: Experiment, complete: Sequence[tuple[Trial, Result]]) -> str:
+    """The first that all runs have: of the metrics that the user named, or else of our own."""
+    named = [result.named() for _, result in complete]
+    if score := experiment.score:
+        if names := next((list(each) for each in named if score not in each), None):
+            hint = suggestion(score, names) or f"; it has {listing(names)}"
+            raise Mistake(f"{experiment.file}: score: a run has no {shown(score)}{hint}")
+        return score
+    own = [list(result.metrics)[: len(trial.topology.training.metrics)] for trial, result in complete]
+    common = [name for name in (own[0] if own else ()) if all(name in each for each in own)]
+    return next((score for score in (*common, *_DIRECTIONS) if all(score in each for each in named)), "loss")
+
+
+def _direction(results: Sequence[Result], score: str) -> int:
+    """A metric is taken to be better at a run's lowest loss than at its highest. Each run has a vote."""
+    curves = [[each.named() for each in result.epochs] for result in results]
+    curves = [[(each["loss"], each[score]) for each in curve if {"loss", score} <= set(each)] for curve in curves]
+    finals = [curve[-1] for curve in curves if curve]
+    return _sign(sum(map(_vote, curves))) or _vote(finals)
+
+
+def _vote(points: Sequence[tuple[float, float]]) -> int:
+    return _sign(min(points)[1] - max(points)[1]) if len({loss for loss, _ in points}) > 1 else 0
+
+
+def _sign(value: float) -> int:
+    return (value > 0) - (value < 0)
 
 
 def _attempt(trial: Trial, result: Result, score: str) -> Attempt:

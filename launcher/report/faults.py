@@ -19,6 +19,7 @@ _WORDS = {
     "unheard": "Not heard from in time",
     "restarted": "Died and was restarted",
     "missed rounds": "Skipped rounds, or combined them without all its neighbours",
+    "new data": "Went on with data that had changed",
     "unreadable": "Could not be read",
 }
 """The gravest first."""
@@ -80,6 +81,8 @@ def _known_to(node: NodeHistory, run: RunHistory) -> Iterator[Fault]:
         yield from (Fault(other, "missing", node.id, detail=why) for other, why in latest.missing.items())
     if record:
         yield from (Fault(other, "unheard", node.id, times) for other, times in record.missed_by.items())
+        if record.new_data_rounds:
+            yield Fault(node.id, "new data", detail=f"in round {listing(record.new_data_rounds)}")
         if record.restarts:
             yield Fault(node.id, "restarted", times=record.restarts)
 

@@ -5,18 +5,25 @@ from typing import Any
 
 from difffl.node.errors import Failure
 from difffl.node.files import replacing, writing
-from difffl.node.storage.folder import NodeFolder
+from difffl.node.storage.folder import AT_NEIGHBOURS_END, LATEST, PREVIOUS, NodeFolder
+from difffl.node.storage.record import Record
 from difffl.node.storage.tensors import Damaged, read_tree, write_tree
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
+FORMAT = 2
 
 
-def save_checkpoint(folder: NodeFolder, state: dict[str, Any]) -> None:
-    with replacing(folder / LATEST, keep_as=folder / PREVIOUS) as draft:
-        write_tree(draft, state, FORMAT)
+def save_checkpoint(folder: NodeFolder, state: dict[str, Any], record: Record, name: str = LATEST) -> None:
+    """The record goes into the header, from where it can replace a status.json that was lost."""
+    with replacing(folder / name, keep_as=folder / PREVIOUS if name == LATEST else None) as draft:
+        write_tree(draft, state, FORMAT, {"record": record.model_dump_json()})
+
+
+def go_back_to_neighbours_end(folder: NodeFolder) -> None:
+    with writing(folder / LATEST):
+        (folder / PREVIOUS).unlink(missing_ok=True)
+        (folder / AT_NEIGHBOURS_END).replace(folder / LATEST)
 
 
 def load_checkpoint(folder: NodeFolder) -> dict[str, Any] | None:

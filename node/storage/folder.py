@@ -1,22 +1,33 @@
 """A node's own folder, which is complete by itself."""
 
+import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from difffl.node.errors import Mistake, Occupied, listing
-from difffl.node.files import read_json, replace_text, writing
-from difffl.node.storage.record import FORMAT, Record
-from difffl.node.topology.identity import Identity, differences
+from difffl.node.files import is_draft, read_json, remove_drafts, replace_text, writing
+from difffl.node.storage.inputs import Changes, changes
+from difffl.node.storage.metrics import parse_lines
+from difffl.node.storage.record import FORMAT, Inputs, Record
+from difffl.node.topology.identity import Identity, differences, digest, shared_identity, with_graph
+from difffl.node.topology.reading import read_topology
 from difffl.node.topology.settings import Topology
 from difffl.node.topology.writing import topology_text
 
 NODES, TOPOLOGY, RESULT = "nodes", "topology.json", "result.json"
+LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
+AT_NEIGHBOURS_END = "checkpoint.end.safetensors"
+"""From the last round of a neighbour that has fewer epochs, in case it is this node's file that is wrong."""
 _LOCK = ".lock"
+
+
+class _Unreadable(Mistake):
+    """A status.json is damaged."""
 
 
 @dataclass(frozen=True)
@@ -46,30 +57,103 @@ class NodeFolder:
     def read_record(self) -> Record | None:
         if not (file := self / "status.json").exists():
             return None
-        contents = read_json(file)
+        try:
+            contents = read_json(file)
+        except Mistake as error:
+            raise _Unreadable(str(error)) from None
         if isinstance(contents, dict) and contents.get("format", FORMAT) != FORMAT:
             raise Mistake(f"{file}: format {contents['format']}, but this difffl reads {FORMAT}; upgrade difffl")
         try:
             return Record.model_validate(contents)
         except ValidationError:
-            raise Mistake(f"{file}: not a status file that difffl wrote") from None
+            raise _Unreadable(f"{file}: not a status file that difffl wrote") from None
+
+    def recover_record(self) -> Record | None:
+        """Where status.json is lost, the record as of the last checkpoint."""
+        with suppress(_Unreadable):
+            if record := self.read_record():
+                return record
+        for header in map(_header, self._checkpoints()):
+            with suppress(ValidationError):
+                record = Record.model_validate_json((header or {}).get("record", ""))
+                return record.model_copy(update={"status": "interrupted", "is_released": False})
+        return None
 
     def write_record(self, record: Record) -> None:
         replace_text(self / "status.json", f"{record.model_dump_json(indent=2)}\n")
 
     def check(self, topology: Topology, identity: Identity) -> Record | None:
         """Its record, if it holds this run. Refuses a folder that holds anything else."""
-        if (record := self.read_record()) is None:
-            refuse_other_files(self.path)
+        if (record := self.recover_record() or self._record_by_settings(topology, identity)) is None:
+            refuse_other_files(self.path, but="status.json")
             return None
-        differing = differences(identity, record.identity)
+        differing = ""
+        if identity != record.identity:
+            stored = self._stored_topology() or topology
+            differing = differences(with_graph(identity, topology), with_graph(record.identity, stored))
         training = topology.training
-        if not differing and training.epochs < record.epochs and training.rounds <= record.rounds:
+        is_past = training.rounds + (self / AT_NEIGHBOURS_END).exists() <= record.rounds
+        if not differing and training.epochs < record.epochs and is_past:
             differing = f"training.epochs is {training.epochs} here and {record.epochs} there, and it is past that"
         if differing:
-            where = f"{self.run} holds another run, as node {self.id}'s folder shows"
-            raise Occupied(f"{where}: {differing}")
+            raise self._occupied(differing)
         return record
+
+    def check_inputs(self, topology: Topology, record: Record, inputs: Inputs | None = None) -> Changes:
+        """Refuses changed code, and changed data where no round is left. `inputs` are those to go by."""
+        if not (inputs := inputs or record.inputs):
+            return Changes()
+        found = changes(topology, self.id, inputs)
+        if found.code and (self._checkpoints() or self.model.exists()):
+            raise self._occupied(f"its code has changed: {listing(found.code, 4)}")
+        if found.data and record.rounds >= topology.training.rounds:
+            raise self._occupied(f"its data has changed: {listing(found.data, 4)}")
+        return found
+
+    def seals(self) -> dict[str, str]:
+        return {file.name: _seal(file) for file in (self.model, self.metrics) if file.exists()}
+
+    def damage(self, record: Record) -> list[Path]:
+        """The files of a finished node that are no longer as it left them."""
+        if record.seals:
+            now = self.seals()
+            damaged = [file for file in (self.model, self.metrics) if now.get(file.name) != record.seals.get(file.name)]
+        else:
+            text = self.metrics.read_bytes() if self.metrics.exists() else b""
+            lines = list(parse_lines(text))
+            is_cut = len(lines) < len(text.splitlines()) or not lines or lines[-1].round < record.rounds
+            damaged = [self.model] * (_header(self.model) is None) + [self.metrics] * is_cut
+        # A device's folder may be brought back without its large files.
+        return [file for file in damaged if file != self.model or file.exists() or self._checkpoints()]
+
+    def is_done(self, record: Record | None, epochs: int) -> bool:
+        """Whether the node has nothing to do. Once started, one with damaged files writes them again."""
+        if not record or not record.has_reached(epochs):
+            return False
+        if (damaged := self.damage(record)) and not self._checkpoints():
+            remedy = f"Restore it, or delete {self.run} to train anew"
+            raise Mistake(f"{damaged[0]} is damaged, and there is no checkpoint to write it again from. {remedy}")
+        return not damaged
+
+    def _checkpoints(self) -> list[Path]:
+        return [file for name in (LATEST, PREVIOUS) if (file := self / name).exists()]
+
+    def _stored_topology(self) -> Topology | None:
+        for folder in (self.path, self.run):
+            with suppress(Mistake):
+                return read_topology(folder / TOPOLOGY)
+        return None
+
+    def _record_by_settings(self, topology: Topology, identity: Identity) -> Record | None:
+        """The last resort, which has to take the code and the data on trust."""
+        if not (self._checkpoints() or (self / TOPOLOGY).exists()) or not (stored := self._stored_topology()):
+            return None
+        if differing := differences(shared_identity(topology), shared_identity(stored)):
+            raise self._occupied(differing)
+        return Record(id=self.id, identity=identity, epochs=0, code_folder="")
+
+    def _occupied(self, cause: str) -> Occupied:
+        return Occupied(f"{self.run} holds another run, as node {self.id}'s folder shows: {cause}")
 
     @contextmanager
     def claimed(self, topology: Topology, identity: Identity) -> Iterator[Record]:
@@ -79,6 +163,8 @@ class NodeFolder:
         with locked(self.path):
             epochs, pid = topology.training.epochs, self / "pid"
             record = self.check(topology, identity) or Record(id=self.id, identity=identity, epochs=0, code_folder="")
+            self.check_inputs(topology, record)
+            remove_drafts(self.path)
             if not record.has_reached(epochs):
                 record.status, record.is_released = "interrupted", False
             record.epochs, record.error, record.code_folder = epochs, None, str(topology.folder)
@@ -101,8 +187,8 @@ def check_run_folder(run: Path) -> None:
 def refuse_other_files(folder: Path, but: str = "") -> None:
     if folder.exists() and not folder.is_dir():
         raise Mistake(f"{folder} is a file, not a folder")
-    names = sorted(each.name for each in folder.glob("*"))
-    if others := [name for name in names if name not in (but, _LOCK, ".DS_Store") and not name.endswith(".draft")]:
+    names = sorted(each.name for each in folder.glob("*") if not is_draft(each))
+    if others := [name for name in names if name not in (but, _LOCK, ".DS_Store")]:
         raise Occupied(f"{folder} is not empty and holds no run: it has {listing(others, 4)}")
 
 
@@ -123,6 +209,22 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _header(file: Path) -> dict[str, str] | None:
+    """The metadata of a safetensors file, read without torch. None if the file is missing or cut."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(file, "numpy") as opened:
+            return opened.metadata() or {}
+    except (SafetensorError, OSError):
+        return None
+
+
+def _seal(file: Path) -> str:
+    with file.open("rb") as opened:
+        return digest(hashlib.file_digest(opened, "sha256").digest())
 
 
 def write_topology(folder: Path, topology: Topology) -> None:

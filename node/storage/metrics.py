@@ -66,9 +66,20 @@ class MetricsFile:
                 file.write(f"{line.model_dump_json()}\n".encode())
         self.last, self._is_inherited = line, False
 
+    def contents(self) -> bytes:
+        return self._path.read_bytes() if self._path.exists() else b""
+
+    def restore(self, saved: bytes) -> None:
+        """Makes the file start with the lines that a checkpoint holds of it."""
+        if not (present := self.contents()).startswith(saved):
+            lines = list(parse_lines(saved))
+            lines += [each for each in parse_lines(present) if not lines or each.epoch > lines[-1].epoch]
+            replace_text(self._path, "".join(f"{each.model_dump_json()}\n" for each in lines))
+            self.last, self._is_inherited = next(reversed(lines), None), True
+
     def flush(self) -> None:
         with writing(self._path):
             flush_to_disk(self._path)
 
     def _read(self) -> list[Line]:
-        return list(parse_lines(self._path.read_bytes())) if self._path.exists() else []
+        return list(parse_lines(self.contents()))

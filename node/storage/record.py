@@ -28,6 +28,21 @@ class Sizing(BaseModel, frozen=True):
     outputs: int
 
 
+class Contents(BaseModel, frozen=True):
+    """What some data held."""
+
+    digest: str
+    stamp: str = ""
+    """Of its files' names, sizes and times. While it holds, so does the digest."""
+
+
+class Inputs(BaseModel):
+    """What a node's result rests on besides the run's identity."""
+
+    code: dict[str, str]
+    data: dict[str, Contents]
+
+
 class Record(BaseModel):
     format: int = FORMAT
     id: str
@@ -52,6 +67,11 @@ class Record(BaseModel):
     classes: dict[int, int] | None = None
     """How many samples of each class it was dealt. None for a node's own data."""
     sizing: Sizing | None = None
+    inputs: Inputs | None = None
+    new_data_rounds: list[int] = []
+    """The rounds in which it went on with data that had changed."""
+    seals: dict[str, str] = {}
+    """The digests of its model and its metrics, as it finished them."""
 
     def has_reached(self, epochs: int) -> bool:
         return self.status in ("finished", "degraded") and self.epochs >= epochs

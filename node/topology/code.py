@@ -1,6 +1,8 @@
 """Finding and importing the user's own code, as a topology names it."""
 
+import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import sys
@@ -11,8 +13,12 @@ from types import ModuleType
 from typing import Any
 
 from difffl.node.errors import suggestion
+from difffl.node.topology.modules import forget, import_from, is_library, own_modules
 from difffl.node.topology.settings import Topology
 from difffl.node.topology.values import CodeName, code_name
+
+GIVEN_PREFIX = "given_"
+"""Marks the temporary code files that stand for the functions given to `difffl.launch`."""
 
 _CALLED_WITH = {
     "model": (),
@@ -45,9 +51,8 @@ def code_file(topology: Topology, key: str) -> Path:
             beside = (each.name for each in file.parent.glob("*.py"))
             raise topology.mistake(key, f"no file {file}{suggestion(file.name, beside)}")
         return file
-    _make_importable(topology.folder)
     try:
-        spec = importlib.util.find_spec(place)
+        spec = _find_module(place, topology.folder)
     except ModuleNotFoundError as error:
         raise topology.mistake(key, f'no module "{error.name}" is installed or in {topology.folder}') from None
     if not spec or not spec.origin or not spec.has_location:
@@ -55,9 +60,33 @@ def code_file(topology: Topology, key: str) -> Path:
     return Path(spec.origin)
 
 
+def _find_module(name: str, folder: Path) -> importlib.machinery.ModuleSpec | None:
+    """One in the folder is found without importing its package, and whatever has been imported under its name."""
+    place = folder.joinpath(*name.split("."))
+    for file in (place / "__init__.py", place.with_suffix(".py")):
+        if file.is_file():
+            return importlib.util.spec_from_file_location(name, file)
+    return importlib.util.find_spec(name)
+
+
+def code_digest(file: Path) -> str:
+    # Git changes line endings between systems.
+    return digest(file.read_bytes().replace(b"\r\n", b"\n"))
+
+
+def digest(contents: bytes | memoryview) -> str:
+    return f"#{hashlib.sha256(contents).hexdigest()[:16]}"
+
+
+def import_folders(topology: Topology, key: str) -> list[Path]:
+    """Where the imports of a setting's code are looked for first."""
+    name = named_code(topology)[key]
+    return [(topology.folder / name.place).parent, topology.folder] if name.is_file else [topology.folder]
+
+
 def load_code(topology: Topology, key: str) -> Callable[..., Any]:
     name, file = named_code(topology)[key], code_file(topology, key)
-    _make_importable(topology.folder)
+    import_from(import_folders(topology, key))
     found: Any = _import_file(file) if name.is_file else importlib.import_module(name.place)
     for part in name.name.split("."):
         if not hasattr(found, part):
@@ -83,23 +112,21 @@ def _check_parameters(topology: Topology, key: str, found: Callable[..., Any]) -
 @contextmanager
 def forgetting_own_modules(topology: Topology) -> Iterator[None]:
     """Afterwards the user's modules are imported anew, while the libraries that they pulled in stay loaded."""
-    before = set(sys.modules)
-    yield
-    named = {code_file(topology, key) for key in named_code(topology)}
-    for name in set(sys.modules) - before:
-        file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
-        is_own = file in named or any(file.is_relative_to(each.parent) for each in named)
-        if is_own and not {"site-packages", "dist-packages"} & set(file.parts) and not name.startswith("difffl"):
-            del sys.modules[name]
-
-
-def _make_importable(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+    before, path = set(sys.modules), list(sys.path)
+    try:
+        yield
+    finally:
+        folders = [each for key in named_code(topology) for each in import_folders(topology, key)]
+        folders += [Path(each).absolute() for each in sys.path if each not in path]
+        named = [code_file(topology, key) for key in named_code(topology)]
+        folders += [file.parent for file in named]
+        own = (name for name, file in own_modules().items() if any(map(file.is_relative_to, folders)))
+        forget({name.partition(".")[0] for name in own} - before)
+        # The next run of an experiment must not find this one's modules.
+        sys.path[:] = [each for each in sys.path if each in path or is_library(each)]
 
 
 def _import_file(file: Path) -> ModuleType:
-    _make_importable(file.parent)
     # Its own name, so that its siblings' imports find it, unless another module (`code`, `test`) has that.
     name = file.stem
     while (loaded := sys.modules.get(name)) is not None:

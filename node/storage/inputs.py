@@ -1,0 +1,154 @@
+"""What a node's result rests on besides the run's identity: its data, and the modules that its code imports."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from difffl.node.files import read_json
+from difffl.node.storage.contents import contents_of
+from difffl.node.storage.record import Contents, Inputs
+from difffl.node.topology.code import GIVEN_PREFIX, code_digest, code_file, import_folders, named_code
+from difffl.node.topology.modules import import_path, is_library, own_modules
+from difffl.node.topology.sections import CENTRALIZED
+from difffl.node.topology.settings import Topology
+from difffl.node.topology.values import torchvision_name
+
+_SETTING = "data."
+"""Data that a setting names is known by that setting, so that it may move."""
+
+
+@dataclass
+class Changes:
+    """What differs from a node's record, in words."""
+
+    code: list[str] = field(default_factory=list)
+    data: list[str] = field(default_factory=list)
+    is_all_here: bool = True
+    """Whether all its data is on this machine. What is not cannot be compared."""
+
+
+def named_data(topology: Topology, id: str) -> dict[str, Path]:
+    data, places = topology.data, {}
+    if torchvision_name(data.source) and data.root:
+        # torchvision holds its own downloads to their checksums, but these files are read as they are.
+        places["data.root"] = topology.path(data.root) / "*-ubyte.gz"
+        places["data.root, unpacked"] = topology.path(data.root) / "*-ubyte"
+    is_pooling = topology.algorithm.strategy == CENTRALIZED and not data.is_dealt
+    for owner in (topology.by_id if is_pooling else [id]) if data.is_files else ():
+        whose = f" of {owner}" if is_pooling else ""
+        own = topology.by_id[owner].data if owner in topology.by_id else None
+        places[f"data.source{whose}"] = topology.path(own or data.source, owner)
+        if data.test:
+            places[f"data.test{whose}"] = topology.path(data.test, owner)
+    return {f"{key}:": place for key, place in places.items()}
+
+
+def present_inputs(topology: Topology, id: str, read: list[Path], before: Inputs | None) -> Inputs:
+    """For a node that has just made its task, and `read` those places to do so."""
+    known = before.data if before else {}
+    given = [code_file(topology, key).with_suffix(".bin") for key in named_code(topology)]
+    # A cache that the code wrote at its first start may be all that it reads at the next.
+    places = {key: topology.folder / key for key in known if not _is_named(key)}
+    places |= {_key(topology, each): each for each in read if each not in given}
+    found = {key: contents_of(place, known.get(key)) for key, place in (places | named_data(topology, id)).items()}
+    code, data = _given_objects(topology)
+    return Inputs(
+        code=(before.code if before else {}) | imported_code(topology) | code,
+        data={key: each for key, each in found.items() if each} | data,
+    )
+
+
+def imported_code(topology: Topology) -> dict[str, str]:
+    """The user's modules that are loaded, but for the files that the topology names, which are in its identity."""
+    if not (named := {code_file(topology, key) for key in named_code(topology)}):
+        return {}
+    folders = _own_folders(topology)
+    files = {import_path(name, file): file for name, file in own_modules().items() if file not in named}
+    return {path: code_digest(file) for path, file in files.items() if _find(path, folders, file)}
+
+
+def changed_code(topology: Topology, code: Mapping[str, str]) -> list[str]:
+    folders = _own_folders(topology)
+    return [str(file) for path, then in code.items() if (file := _find(path, folders)) and code_digest(file) != then]
+
+
+def changes(topology: Topology, id: str, inputs: Inputs) -> Changes:
+    code, data = _given_objects(topology)
+    found = Changes(changed_code(topology, inputs.code))
+    found.code += [name for name, now in code.items() if inputs.code.get(name, now) != now]
+    found.data += [name for name, now in data.items() if inputs.data.get(name, now) != now]
+    named = named_data(topology, id)
+    for key, place in _places(topology, id, inputs):
+        if not (now := contents_of(place, inputs.data[key])):
+            found.is_all_here = False
+        elif now.digest != inputs.data[key].digest:
+            found.data.append(_key(topology, place))
+    if found.is_all_here:
+        has, had = (any(key.startswith("data.test") for key in keys) for keys in (named, inputs.data))
+        found.data += ["data.test"] * (has != had and any(map(_is_named, inputs.data)))
+    return found
+
+
+def without_each_sites_own(topology: Topology, nodes: Mapping[str, Inputs]) -> dict[str, Inputs]:
+    """Where nodes found different things under one name, they ran on different machines, and this one's is neither."""
+    seen: dict[object, set[str]] = {}
+    for id, inputs in nodes.items():
+        for name, value in inputs.code.items():
+            seen.setdefault(name, set()).add(value)
+        for key, place in _places(topology, id, inputs):
+            seen.setdefault(place, set()).add(inputs.data[key].digest)
+    kept = {}
+    for id, inputs in nodes.items():
+        own = {key for key, place in _places(topology, id, inputs) if len(seen[place]) > 1}
+        code = {name: value for name, value in inputs.code.items() if len(seen[name]) == 1}
+        kept[id] = Inputs(code=code, data={key: each for key, each in inputs.data.items() if key not in own})
+    return kept
+
+
+def _places(topology: Topology, id: str, inputs: Inputs) -> Iterator[tuple[str, Path]]:
+    named = named_data(topology, id)
+    for key, contents in inputs.data.items():
+        if key in named or (contents.stamp and not _is_named(key)):
+            yield key, named.get(key) or topology.folder / key
+
+
+def _is_named(key: str) -> bool:
+    return key.startswith(_SETTING) and key.endswith(":")
+
+
+def _key(topology: Topology, place: Path) -> str:
+    """Relative where that leads to the same file in a container or in a copy of the project."""
+    for folder in (topology.folder, topology.folder.resolve()):
+        above = Path(os.path.normpath(folder)).parent
+        if place.is_relative_to(folder) or (above != above.parent and place.is_relative_to(above)):
+            return Path(os.path.relpath(place, folder)).as_posix()
+    return place.as_posix()
+
+
+def _given_objects(topology: Topology) -> tuple[dict[str, str], dict[str, Contents]]:
+    """`difffl.launch` lists beside each function's file the objects that it uses, as code or as data."""
+    code, data = {}, {}
+    for key, name in named_code(topology).items():
+        file = Path(name.place).with_suffix(".json")
+        if file.is_absolute() and file.name.startswith(GIVEN_PREFIX) and file.exists():
+            listed = read_json(file)
+            code |= {f"{name}, which {key} uses": each for name, each in listed["code"].items()}
+            data |= {f"{name}, which {key} uses": Contents(digest=each) for name, each in listed["data"].items()}
+    return code, data
+
+
+def _own_folders(topology: Topology) -> list[Path]:
+    """In the order in which a node searches them. A script's own are those that it hands on to its nodes."""
+    is_given = any(Path(name.place).name.startswith(GIVEN_PREFIX) for name in named_code(topology).values())
+    others = sys.path if is_given else os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    folders = [each for key in named_code(topology) for each in import_folders(topology, key)]
+    folders = [*folders, *(Path(each).absolute() for each in others if each or is_given)]
+    return [each for each in dict.fromkeys(folders) if not is_library(str(each))]
+
+
+def _find(path: str, folders: list[Path], loaded: Path | None = None) -> Path | None:
+    """The file that a module's path leads to, unless that is another than the one that was `loaded`."""
+    file = next(filter(os.path.isfile, (folder / path for folder in folders)), None)
+    return file if file and (not loaded or file.resolve() == loaded.resolve()) else None
