@@ -78,7 +78,7 @@ def show_result(result: Result) -> None:
     numeric += ("new data in round",) * has_new_data
     table = new_table("node", "status", numeric=numeric)
     for id, node in result.nodes.items():
-        status = f"degraded (without {listing(node.missing, 4)})" if node.status == "degraded" else node.status
+        status = f"{node.status} ({node.reason})" if node.reason else node.status
         scores = [score_text(name, node.named().get(name)) for name in names]
         faults = (str(node.restarts), str(node.missed_rounds)) if has_faults else ()
         new_data = (listing(node.new_data_rounds, 4) or "-",) * has_new_data

@@ -16,10 +16,10 @@ from difffl.launcher.display import ProgressDisplay, show_result
 from difffl.launcher.following import Follower
 from difffl.launcher.results import Result, gather
 from difffl.node.errors import Failure, Mistake, listing
-from difffl.node.files import remove_drafts, writing
+from difffl.node.files import is_json, remove_drafts, writing
 from difffl.node.stopping import Interrupted, Stop
 from difffl.node.storage.contents import contents_of
-from difffl.node.storage.folder import LATEST, NODES, NodeFolder, check_run_folder, locked, write_topology
+from difffl.node.storage.folder import LATEST, NODES, TOPOLOGY, NodeFolder, check_run_folder, locked, write_topology
 from difffl.node.storage.inputs import named_data, without_each_sites_own
 from difffl.node.topology.identity import Identity, run_identity
 from difffl.node.topology.settings import Topology
@@ -86,10 +86,11 @@ def launch_run(
     with locked(run.folder), stop.deferred():
         try:
             remove_drafts(run.folder)
-            if crew:
-                with writing(run.folder):
-                    (run.folder / NODES).mkdir(exist_ok=True)
+            with writing(run.folder):
+                (run.folder / NODES).mkdir(exist_ok=True)
+            if crew or not is_json(run.folder / TOPOLOGY):
                 write_topology(run.folder, topology)
+            if crew:
                 _follow(run, crew, Follower(run.folder, topology.running, start_seconds), stop, is_quiet)
             elif not is_quiet:
                 click.echo(f"the run in {run.folder} is already over; nothing was trained", err=True)

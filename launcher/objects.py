@@ -22,7 +22,8 @@ def used_objects(given: object, is_data: bool) -> dict[str, dict[str, str]]:
     found: dict[str, dict[str, str]] = {"code": {}, "data": {}}
     for name, value in _used("the object that was given", given, set()):
         digests = _Digests()
-        kind = found["data" if is_data else "code"]
+        is_code = not is_data or isinstance(value, CodeType | ModuleType | FunctionType | type)
+        kind = found["code" if is_code else "data"]
         kind[name] = digest(kind.get(name, "").encode() + digests.of(value))
         if digests.weights:
             found["data"][f"the weights of {name}"] = digest(b"".join(digests.weights))
@@ -49,19 +50,13 @@ def _members(value: FunctionType | type) -> Iterator[tuple[str, object]]:
                 yield f"{own}.{name}", each
         return
     code = value.__code__
-    yield value.__qualname__, (_code(code), value.__defaults__, value.__kwdefaults__)
+    yield value.__qualname__, code
+    if value.__defaults__ or value.__kwdefaults__:
+        yield f"a default of {value.__qualname__}", (value.__defaults__, value.__kwdefaults__)
     yield from ((name, value.__globals__[name]) for name in dict.fromkeys(names_in(code)) if name in value.__globals__)
     for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
         with suppress(ValueError):  # Not yet bound.
             yield name, cell.cell_contents
-
-
-def _code(code: CodeType) -> list[object]:
-    return [
-        code.co_code,
-        code.co_names,
-        *(_code(each) if isinstance(each, CodeType) else each for each in code.co_consts),
-    ]
 
 
 class _Digests:
@@ -93,6 +88,8 @@ class _Digests:
             yield self.of(flat.tolist()) if value.dtype.hasobject else flat.view(numpy.uint8).data
         elif isinstance(value, ModuleType) or (isinstance(value, FunctionType | type) and is_imported(value)):
             yield f"{getattr(value, '__module__', '')}.{value.__name__}".encode()
+        elif isinstance(value, CodeType):
+            yield self.of((value.co_code, value.co_names, value.co_consts))
         elif isinstance(value, FunctionType | type):
             yield from map(self.of, _members(value))
         elif isinstance(value, set | frozenset):

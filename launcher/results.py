@@ -36,6 +36,8 @@ class NodeResult(Scores, _Standing):
     restarts: int = 0
     missed_rounds: int = 0
     missing: list[str] = []
+    reason: str | None = None
+    """Why it is `degraded`."""
     new_data_rounds: list[int] = []
     error: str | None = None
 
@@ -57,13 +59,14 @@ class Result(Scores, _Heading):
         return self.status in ("finished", "degraded")
 
     def with_settled_epochs(self) -> Self:
-        """Takes from the result.json of a run that had ended the epochs whose lines the nodes have lost since."""
+        """Takes from the earlier result.json the epochs whose lines are lost, and in no checkpoint."""
         epochs = {each.epoch: each for each in self.epochs}
-        with suppress(Mistake, ValueError, TypeError):
+        with suppress(Mistake, ValueError, TypeError, IndexError):
             earlier = self.model_validate(read_json(self.folder / RESULT) | {"folder": self.folder})
-            for each in earlier.epochs if earlier.is_complete and epochs else ():
-                if each.epoch < max(epochs) and (each.epoch not in epochs or epochs[each.epoch].nodes < each.nodes):
-                    epochs[each.epoch] = each
+            # The nodes' last line, which a checkpoint can give again, shows that it is the same training.
+            if (end := epochs.get(earlier.epochs[-1].epoch)) and end.named() == earlier.epochs[-1].named():
+                known = {number: each.nodes for number, each in epochs.items()}
+                epochs |= {each.epoch: each for each in earlier.epochs if known.get(each.epoch, 0) < each.nodes}
         return self.model_copy(update={"epochs": [each for _, each in sorted(epochs.items())]})
 
     def write(self) -> None:
@@ -104,8 +107,10 @@ def _node_result(folder: NodeFolder, last: Line | None, epochs: int) -> NodeResu
     if (record := folder.recover_record()) is None:
         return NodeResult(status="interrupted")
     # A node that was killed has written its metrics since it last wrote its record.
+    status = record.status if record.epochs >= epochs else "interrupted"
     return NodeResult(
-        status=record.status if record.epochs >= epochs else "interrupted",
+        status=status,
+        reason=record.shortfall if status == "degraded" else None,
         **_scores(last),
         rounds=max(record.rounds, last.round if last else 0),
         bytes_sent=max(record.bytes_sent, last.bytes_sent if last else 0),

@@ -33,6 +33,8 @@ def load_model(run: str | PathLike[str], node: str | int | None = None, *, model
     a module to load into, or what makes one. It is needed only where the run's own function cannot be found.
     """
     folder, record = _choose(Path(run), node)
+    if folder.model in folder.damage(record):
+        raise Mistake(f"{folder.model} is damaged; the command that made the run writes it again from its checkpoint")
     cpu = torch.device("cpu")
     callers = random_state(cpu)
     try:

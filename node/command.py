@@ -56,9 +56,8 @@ def node(
         ending, record = run_node(Job(topology, identity, folder, wiring), stop)
         if record.error:
             # Started again, it would diverge again, and status 2 tells a service manager to leave it down.
-            raise (Mistake if ending is Ending.MISTAKE or record.has_diverged else Failure)(
-                f"node {id}: {record.error}"
-            )
+            is_lasting = ending is Ending.MISTAKE or record.has_diverged
+            raise (Mistake if is_lasting else Failure)(f"node {id}: {record.error}")
         if not record.has_reached(topology.training.epochs):
             click.echo(f"node {id}: stopped after round {record.rounds}; the same command continues", err=True)
             stop.raise_if_requested()
@@ -66,7 +65,7 @@ def node(
     else:
         click.echo(f"node {id}: its run is already over; nothing was trained", err=True)
     last = MetricsFile(folder.metrics).last
-    status = f"degraded (without {listing(record.missing)})" if record.missing else record.status
+    status = f"degraded ({record.shortfall})" if record.shortfall else record.status
     click.echo(f"node {id} {status}: {last.headline() if last else 'no score'} after {record.rounds} rounds")
     if record.new_data_rounds:
         click.echo(f"its data changed in round {listing(record.new_data_rounds)}")

@@ -41,6 +41,14 @@ def read_json(path: Path) -> Any:
         raise Mistake(f"{path}: {error}") from None
 
 
+def is_json(path: Path) -> bool:
+    try:
+        read_json(path)
+    except Mistake:
+        return False
+    return True
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) < len(pairs):

@@ -5,17 +5,18 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from difffl.node.errors import Failure, Mistake, listing
-from difffl.node.files import replacing, writing
+from difffl.node.errors import Mistake, listing
+from difffl.node.files import replacing
 from difffl.node.learning.learner import Learner
 from difffl.node.peer import Peer
 from difffl.node.stopping import Stop
-from difffl.node.storage.checkpoints import go_back_to_neighbours_end, load_checkpoint, save_checkpoint
-from difffl.node.storage.folder import AT_NEIGHBOURS_END, LATEST, NodeFolder
+from difffl.node.storage.checkpoints import drop_kept_checkpoints, go_back_to, load_checkpoint, save_checkpoint
+from difffl.node.storage.folder import NodeFolder
 from difffl.node.storage.inputs import imported_code
 from difffl.node.storage.metrics import Line, MetricsFile, Scores
 from difffl.node.storage.record import Inputs, Record
@@ -37,17 +38,14 @@ class Journal:
         self._changing = ChangingState(model)
         self._tested_round = 0
         self._steps, self._resumed_round = learner.steps, 0
-        self._has_end = (folder / AT_NEIGHBOURS_END).exists()
         self._seconds = dict.fromkeys(("training", "exchanging", "testing", "saving"), 0.0)
         self._saved_at, self._saved_progress = time.monotonic(), self._progress()
 
     def resume(self, inputs: Inputs, new_data: list[str]) -> None:
         """`new_data` names those of the `inputs` that have changed since the node last ran."""
         record, peer = self._record, self._peer
+        go_back_to(self._folder, peer.rounds)
         state = load_checkpoint(self._folder)
-        if state and state["learner"]["round"] > peer.rounds and (self._folder / AT_NEIGHBOURS_END).exists():
-            go_back_to_neighbours_end(self._folder)
-            state = load_checkpoint(self._folder)
         if state:
             self._load(state)
             log.info("continuing after round %d", peer.round - 1)
@@ -65,7 +63,6 @@ class Journal:
         if peer.round <= peer.rounds:
             record.status, record.is_released = "interrupted", False
         record.inputs = inputs
-        self._folder.write_record(record)
 
     def pause(self) -> None:
         """Call only where the model, the learner and the peer agree with each other."""
@@ -77,7 +74,7 @@ class Journal:
 
     def save(self) -> None:
         if self._progress() != self._saved_progress:
-            self._save(LATEST)
+            self._save()
         self._saved_at, self._saved_progress = time.monotonic(), self._progress()
 
     def untested_epoch(self) -> int | None:
@@ -111,9 +108,10 @@ class Journal:
         with replacing(self._folder.model) as draft:
             write_model(draft, self._model)
         self.save()
-        self._record.status = "degraded" if self._peer.attendance.missing else "finished"
-        self._record.seals = self._folder.seals()
-        self._folder.write_record(self.take_stock())
+        record = self.take_stock()
+        record.status, record.seals = "degraded" if record.shortfall else "finished", self._folder.seals()
+        self._folder.write_record(record)
+        drop_kept_checkpoints(self._folder)
 
     def take_stock(self) -> Record:
         record, attendance = self._record, self._peer.attendance
@@ -134,26 +132,21 @@ class Journal:
 
     def _keep_a_neighbours_end(self, round: int) -> None:
         """The next step leaves this round's model behind, which is the final one if our own epochs are too many."""
-        if self._learner.progress[0] > round:
-            return  # Resumed within a round.
-        if round < self._peer.rounds and (ending := [id for id, last in _last_rounds(self._peer) if last == round]):
+        if round < self._learner.progress[0] or round == self._peer.rounds:
+            return
+        if ending := [id for id, last in _last_rounds(self._peer) if last == round]:
             epochs = round // self._training.rounds_per_epoch
-            log.warning(
-                "the run of %s ends here; to end with it, stop and set training.epochs to %d", listing(ending), epochs
-            )
-            self._save(AT_NEIGHBOURS_END)
-            self._has_end = True
-        elif self._has_end and self._learner.progress[0] == round and self._progress() != self._saved_progress:
-            with writing(self._folder.path):
-                (self._folder / AT_NEIGHBOURS_END).unlink(missing_ok=True)
-            self._has_end = False
+            text = "the run of %s ends here; to end with it, stop this node and set training.epochs to %d"
+            log.warning(text, listing(ending), epochs)
+            self._save(self._folder.checkpoint_after(round))
 
-    def _save(self, name: str) -> None:
+    def _save(self, file: Path | None = None) -> None:
         with self.timing("saving"):
             if inputs := self._record.inputs:  # Some modules are imported only in training.
                 inputs.code = imported_code(self._peer.topology) | inputs.code
             self._metrics.flush()
-            save_checkpoint(self._folder, self._state(), self.take_stock(), name)
+            self._record.is_within_round = self._learner.progress[0] >= self._peer.round
+            save_checkpoint(self._folder, self._state(), self.take_stock(), file)
             self._folder.write_record(self._record)
 
     def _state(self) -> dict[str, Any]:
@@ -170,7 +163,7 @@ class Journal:
         try:
             self._changing.load_state_dict(state)
         except RuntimeError as error:
-            raise Failure(f"the checkpoint in {self._folder.path} is of another model: {error}") from None
+            raise Mistake(f"the checkpoint in {self._folder.path} is of another model: {error}") from None
         self._learner.load_state_dict(state["learner"])
         self._peer.load_state_dict(state["peer"])
         if self._learner.progress[0] > self._peer.rounds:

@@ -69,11 +69,14 @@ def _run(job: Job, record: Record, stop: Stop, source: Source) -> None:
     new_data = job.folder.check_inputs(topology, record).data
     task, read = _task_and_its_files(job, source)
     inputs = present_inputs(topology, id, read, record.inputs)
-    record.samples, record.classes, record.sizing = task.train.count, source.dealt_classes(id), task.sizing
+    if not new_data and record.samples not in (None, task.train.count):  # As from a database.
+        new_data = [f"{task.train.count:,} samples in place of {record.samples:,}"]
     learner, tester = Learner(topology, id, task), Tester(topology, task)
     peer = Peer(topology, id, task.model, samples=task.train.count, wiring=job.wiring)
     journal = Journal(job.folder, record, stop, task.model, learner, peer)
     journal.resume(inputs, new_data)
+    record.samples, record.classes, record.sizing = task.train.count, source.dealt_classes(id), task.sizing
+    job.folder.write_record(record)
     peer.pause = journal.pause
     with stop.deferred():
         try:

@@ -8,6 +8,7 @@ from support import REPOSITORY, tiny
 from difffl import Mistake
 from difffl.launcher.experiment.estimates import students_t
 from difffl.launcher.experiment.plan import read_experiment
+from difffl.launcher.experiment.summary import higher_is_better, summarise
 
 TWO = {"together": {}, "alone": {"algorithm": {"strategy": "individual"}}}
 
@@ -160,3 +161,43 @@ def test_the_shipped_experiments_are_valid(file, tmp_path):
     experiment = read_experiment(file, tmp_path, {})
     document = json.loads(file.read_text())
     assert len(list(experiment.trials())) == len(document["variants"]) * (10 if file.parent.name == "paper" else 5)
+
+
+METRICS = """
+def miss(output, target):
+    return (output.argmax(1) != target).float().mean()
+def hit(output, target):
+    return 1 - miss(output, target)
+hit.higher_is_better = True
+"""
+
+
+def test_the_users_metric_is_the_score_and_its_direction_is_never_guessed(site):
+    (site / "scores.py").write_text(METRICS)
+    settings = {"training.metrics": ["scores.py:miss", "scores.py:hit"]}
+    write(site, {"only": {}}, settings=settings, seeds=1, target="only")
+    ended = start(site).wait()
+    assert "final miss" in ended.stdout
+    assert "it is not known which way miss improves" in ended.stdout
+    epochs = site.result(folder("only", 0))["epochs"]
+    assert float(sheet(site, "summary")[0]["final"]) == pytest.approx(epochs[-1]["metrics"]["miss"])
+
+    def reached(**keys):
+        write(site, {"only": {}}, settings=settings, seeds=1, **keys)
+        summary = summarise(read_experiment(site / "study.json", site / "runs/study", {}))
+        return summary.score, summary.first_at_target(summary.variants[0].curve).epoch
+
+    assert epochs[0]["accuracy"] < epochs[1]["accuracy"] < epochs[2]["accuracy"]
+    between = (epochs[1]["accuracy"] + epochs[2]["accuracy"]) / 2
+    assert reached(target=between) == ("accuracy", 3)
+    assert reached(target=between, score="hit") == ("hit", 3)
+    assert reached(target=1 - between, score="miss", better="lower") == ("miss", 3)
+    with pytest.raises(Mistake, match='score: a run has no "mis"; did you mean "miss"'):
+        reached(score="mis")
+
+
+@pytest.mark.slow
+def test_a_torchmetrics_metric_says_which_way_is_better():
+    torchmetrics = pytest.importorskip("torchmetrics")
+    made = (torchmetrics.R2Score, torchmetrics.MeanSquaredError(), lambda: torchmetrics.AUROC("binary"))
+    assert [higher_is_better(each) for each in made] == [True, False, True]

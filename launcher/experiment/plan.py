@@ -111,7 +111,9 @@ class Experiment:
     target: float | str | None
     """A score, or the variant whose final score it is."""
     score: str | None
+    """The one to compare by, where the file names it."""
     better: str | None
+    """Whether a "higher" or a "lower" score is, where the file says so."""
 
     def trials(self) -> Iterator[Trial]:
         """Seed by seed, so that an experiment that is stopped early has compared like with like."""
@@ -143,8 +145,7 @@ def read_experiment(file: Path, folder: Path, overrides: Mapping[str, Any]) -> E
         run_identity(topology)  # Finds the code files.
         variants[node_id(name)] = with_threads(topology, nodes_here=len(topology.running))
     is_classifying = all(each.training.loss == "cross_entropy" for each in variants.values())
-    has_metrics = all(each.training.metrics for each in variants.values())
-    is_accuracy = spec.score == "accuracy" or (is_classifying and not has_metrics and not spec.score)
+    is_accuracy = spec.score == "accuracy" if spec.score else is_classifying
     if is_accuracy and isinstance(spec.target, float) and not 0 <= spec.target <= 1:
         raise Mistake(f"{file}: target: an accuracy runs from 0 to 1; write 90% as 0.9")
     return Experiment(file, folder, variants, changes, spec.seeds, spec.target, spec.score, spec.better)

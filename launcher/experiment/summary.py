@@ -1,15 +1,17 @@
 """What an experiment's run folders add up to."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from difffl.launcher.experiment.estimates import Estimate, estimate
 from difffl.launcher.experiment.plan import Experiment, Trial
 from difffl.launcher.experiment.running import has_diverged, honest_result
 from difffl.launcher.results import Result, gather
 from difffl.node.errors import Mistake, listing, suggestion
+from difffl.node.topology.code import forgetting_own_modules, load_code, named_code
 from difffl.node.topology.values import shown
 
 _DIRECTIONS = {"accuracy": 1, "rmse": -1, "mae": -1, "loss": -1}
@@ -68,7 +70,6 @@ class Summary:
     score: str
     direction: int
     """1 where a higher score is better, −1 where a lower one is, and 0 where that is not known."""
-    is_direction_inferred: bool
     target: float | None
     variants: list[Variant]
 
@@ -87,8 +88,7 @@ def summarise(experiment: Experiment) -> Summary:
     results = [(trial, honest_result(trial)) for trial in experiment.trials()]
     complete = [(trial, result) for trial, result in results if result.is_complete]
     score = _common_score(experiment, complete)
-    known = {"higher": 1, "lower": -1}.get(experiment.better or "") or _DIRECTIONS.get(score)
-    direction = known or _direction([result for _, result in complete], score)
+    direction = _direction(experiment, score)
     attempts: dict[str, list[Attempt]] = {name: [] for name in experiment.variants}
     for trial, result in results:
         attempts[trial.variant].append(_attempt(trial, result, score))
@@ -96,7 +96,7 @@ def summarise(experiment: Experiment) -> Summary:
     if isinstance(target := experiment.target, str):
         curve = variants[target].curve
         target = curve[-1].score.mean if curve else None
-    return Summary(score, direction, not known, target if direction else None, list(variants.values()))
+    return Summary(score, direction, target if direction else None, list(variants.values()))
 
 
 def _common_score(experiment: Experiment, complete: Sequence[tuple[Trial, Result]]) -> str:
@@ -109,23 +109,30 @@ def _common_score(experiment: Experiment, complete: Sequence[tuple[Trial, Result
         return score
     own = [list(result.metrics)[: len(trial.topology.training.metrics)] for trial, result in complete]
     common = [name for name in (own[0] if own else ()) if all(name in each for each in own)]
-    return next((score for score in (*common, *_DIRECTIONS) if all(score in each for each in named)), "loss")
+    ours = ["accuracy", "rmse", "mae"]
+    # A number to reach that names no score is one of ours.
+    order = [*ours, *common] if isinstance(experiment.target, float) else [*common, *ours]
+    return next((score for score in order if all(score in each for each in named)), "loss")
 
 
-def _direction(results: Sequence[Result], score: str) -> int:
-    """A metric is taken to be better at a run's lowest loss than at its highest. Each run has a vote."""
-    curves = [[each.named() for each in result.epochs] for result in results]
-    curves = [[(each["loss"], each[score]) for each in curve if {"loss", score} <= set(each)] for curve in curves]
-    finals = [curve[-1] for curve in curves if curve]
-    return _sign(sum(map(_vote, curves))) or _vote(finals)
+def _direction(experiment: Experiment, score: str) -> int:
+    """Never guessed. Only a target needs it, and only then is the metric's code asked."""
+    if experiment.better or experiment.target is None:
+        return {"higher": 1, "lower": -1}.get(experiment.better or "", 0)
+    topology = next(iter(experiment.variants.values()))
+    for key, code in named_code(topology).items():
+        if key.startswith("training.metrics") and score in (code.name, f"{code.place}:{code.name}"):
+            with forgetting_own_modules(topology):
+                if (is_higher := higher_is_better(load_code(topology, key))) is not None:
+                    return 1 if is_higher else -1
+    return _DIRECTIONS.get(score, 0)
 
 
-def _vote(points: Sequence[tuple[float, float]]) -> int:
-    return _sign(min(points)[1] - max(points)[1]) if len({loss for loss, _ in points}) > 1 else 0
-
-
-def _sign(value: float) -> int:
-    return (value > 0) - (value < 0)
+def higher_is_better(metric: Callable[..., Any]) -> bool | None:
+    """As a torchmetrics Metric says it. A function without parameters makes the metric."""
+    if inspect.isfunction(metric) and not inspect.signature(metric).parameters:
+        metric = metric()
+    return getattr(metric, "higher_is_better", None)
 
 
 def _attempt(trial: Trial, result: Result, score: str) -> Attempt:

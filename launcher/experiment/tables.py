@@ -23,16 +23,13 @@ def table(summary: Summary) -> Table:
 
 
 def notes(experiment: Experiment, summary: Summary) -> Iterator[str]:
-    """Why a column is empty, and what was assumed to fill one."""
+    """Why a column is empty."""
     first, *others = summary.variants
     if others and not first.finals:
         yield f'No variant is compared with "{first.name}", the first, since none of its runs reached the last round.'
-    remedy = 'Set "better" to "higher" or "lower" in the experiment\'s file'
     if experiment.target is not None and not summary.direction:
-        yield f"There is no target, since the runs do not show which way {summary.score} improves. {remedy}."
-    elif summary.target is not None and summary.is_direction_inferred:
-        way = "higher" if summary.direction > 0 else "lower"
-        yield f"A {way} {summary.score} is taken as better, since it went with a lower loss. {remedy} to say so."
+        remedy = 'Set "better" to "higher" or "lower" in the experiment\'s file'
+        yield f"There is no target, since it is not known which way {summary.score} improves. {remedy}."
     elif experiment.target is not None and summary.target is None:
         yield f'There is no target, since no run of "{experiment.target}" reached the last round.'
 

@@ -14,6 +14,7 @@ _WORDS = {
     "unknown": "No folder of it is here",
     "interrupted": "Stopped before the last round, or still running",
     "liar": "Told to lie (algorithm.liars)",
+    "unlearned": "Its data was not learned: no neighbour combined its model",
     "left out": "Left out by the guard against bad neighbours",
     "missing": "Missing from a neighbour's last round",
     "unheard": "Not heard from in time",
@@ -81,6 +82,8 @@ def _known_to(node: NodeHistory, run: RunHistory) -> Iterator[Fault]:
         yield from (Fault(other, "missing", node.id, detail=why) for other, why in latest.missing.items())
     if record:
         yield from (Fault(other, "unheard", node.id, times) for other, times in record.missed_by.items())
+        if record.unlearned_rounds:
+            yield Fault(node.id, "unlearned", times=record.unlearned_rounds)
         if record.new_data_rounds:
             yield Fault(node.id, "new data", detail=f"in round {listing(record.new_data_rounds)}")
         if record.restarts:

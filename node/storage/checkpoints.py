@@ -1,29 +1,39 @@
 """A node's latest checkpoint, and the one before it in case that is damaged."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from difffl.node.errors import Failure
 from difffl.node.files import replacing, writing
-from difffl.node.storage.folder import AT_NEIGHBOURS_END, LATEST, PREVIOUS, NodeFolder
+from difffl.node.storage.folder import LATEST, PREVIOUS, NodeFolder
 from difffl.node.storage.record import Record
 from difffl.node.storage.tensors import Damaged, read_tree, write_tree
 
 log = logging.getLogger(__name__)
 
 FORMAT = 2
+"""Format 1 has no record in its header, and its state lacks `metrics`, `steps` and `trainable`."""
 
 
-def save_checkpoint(folder: NodeFolder, state: dict[str, Any], record: Record, name: str = LATEST) -> None:
-    """The record goes into the header, from where it can replace a status.json that was lost."""
-    with replacing(folder / name, keep_as=folder / PREVIOUS if name == LATEST else None) as draft:
+def save_checkpoint(folder: NodeFolder, state: dict[str, Any], record: Record, file: Path | None = None) -> None:
+    """The latest, unless `file` is given. The record goes into the header, from where it can replace a lost one."""
+    with replacing(file or folder / LATEST, keep_as=None if file else folder / PREVIOUS) as draft:
         write_tree(draft, state, FORMAT, {"record": record.model_dump_json()})
 
 
-def go_back_to_neighbours_end(folder: NodeFolder) -> None:
-    with writing(folder / LATEST):
-        (folder / PREVIOUS).unlink(missing_ok=True)
-        (folder / AT_NEIGHBOURS_END).replace(folder / LATEST)
+def go_back_to(folder: NodeFolder, round: int) -> None:
+    """Makes the checkpoint that was kept from that round the latest, if there is one."""
+    if (kept := folder.checkpoint_after(round)).exists():
+        with writing(folder / LATEST):
+            (folder / PREVIOUS).unlink(missing_ok=True)
+            kept.replace(folder / LATEST)
+
+
+def drop_kept_checkpoints(folder: NodeFolder) -> None:
+    with writing(folder.path):
+        for file in folder.path.glob(folder.checkpoint_after("*").name):
+            file.unlink()
 
 
 def load_checkpoint(folder: NodeFolder) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Digests of data files. What the file system shows to be untouched is not read again."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,8 +11,11 @@ from pathlib import Path
 from difffl.node.storage.record import Contents
 from difffl.node.topology.identity import digest
 
+log = logging.getLogger(__name__)
+
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
 _CHUNK = 2**20
+_SILENT_BYTES = 4 * 10**9
 
 
 def contents_of(place: Path, known: Contents | None = None) -> Contents | None:
@@ -19,21 +23,24 @@ def contents_of(place: Path, known: Contents | None = None) -> Contents | None:
 
     None where it is not on this machine. Its own name does not count, so a copy has the same digest.
     """
-    stamp = hashlib.sha256()
+    stamp, size = hashlib.sha256(), 0
     try:
         for name, path in _entries(place):
             # A copy that keeps the old time of modification cannot keep the time of change.
             stat = os.stat(path) if path else None  # noqa: PTH116
             stamp.update(repr((name, stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))).encode())
+            size += stat.st_size if stat else 0
         if known and known.stamp == digest(stamp.digest()):
             return known
-        return _read(place, digest(stamp.digest()))
+        return _read(place, digest(stamp.digest()), size)
     except OSError:
         return None
 
 
 @lru_cache(maxsize=64)
-def _read(place: Path, stamp: str) -> Contents:
+def _read(place: Path, stamp: str, size: int) -> Contents:
+    if size > _SILENT_BYTES:
+        log.warning("reading the %.0f GB of %s, to be able to tell when they change", size / 1e9, place)
     whole = hashlib.sha256()
     for name, path in _entries(place):
         own = hashlib.sha256()

@@ -10,19 +10,18 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from difffl.node.errors import Mistake, Occupied, listing
-from difffl.node.files import is_draft, read_json, remove_drafts, replace_text, writing
-from difffl.node.storage.inputs import Changes, changes
+from difffl.node.files import is_draft, is_json, read_json, remove_drafts, replace_text, writing
+from difffl.node.storage.inputs import Changes, changes, without_given_code
 from difffl.node.storage.metrics import parse_lines
 from difffl.node.storage.record import FORMAT, Inputs, Record
-from difffl.node.topology.identity import Identity, differences, digest, shared_identity, with_graph
+from difffl.node.topology.code import code_digest
+from difffl.node.topology.identity import Identity, differences, digest, graph_of, shared_identity
 from difffl.node.topology.reading import read_topology
 from difffl.node.topology.settings import Topology
 from difffl.node.topology.writing import topology_text
 
 NODES, TOPOLOGY, RESULT = "nodes", "topology.json", "result.json"
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
-AT_NEIGHBOURS_END = "checkpoint.end.safetensors"
-"""From the last round of a neighbour that has fewer epochs, in case it is this node's file that is wrong."""
 _LOCK = ".lock"
 
 
@@ -32,6 +31,8 @@ class _Unreadable(Mistake):
 
 @dataclass(frozen=True)
 class NodeFolder:
+    """Where one node keeps its files, and whether they are whole and of the present run."""
+
     run: Path
     id: str
 
@@ -54,6 +55,10 @@ class NodeFolder:
     def log(self) -> Path:
         return self / "log.txt"
 
+    def checkpoint_after(self, round: int | str) -> Path:
+        """Kept from the last round of a neighbour that has fewer epochs, in case it is our file that is wrong."""
+        return self / f"checkpoint.round-{round}.safetensors"
+
     def read_record(self) -> Record | None:
         if not (file := self / "status.json").exists():
             return None
@@ -61,7 +66,7 @@ class NodeFolder:
             contents = read_json(file)
         except Mistake as error:
             raise _Unreadable(str(error)) from None
-        if isinstance(contents, dict) and contents.get("format", FORMAT) != FORMAT:
+        if isinstance(contents, dict) and contents.get("format", FORMAT) not in range(1, FORMAT + 1):
             raise Mistake(f"{file}: format {contents['format']}, but this difffl reads {FORMAT}; upgrade difffl")
         try:
             return Record.model_validate(contents)
@@ -87,12 +92,13 @@ class NodeFolder:
         if (record := self.recover_record() or self._record_by_settings(topology, identity)) is None:
             refuse_other_files(self.path, but="status.json")
             return None
-        differing = ""
+        differing, training = "", topology.training
         if identity != record.identity:
-            stored = self._stored_topology() or topology
-            differing = differences(with_graph(identity, topology), with_graph(record.identity, stored))
-        training = topology.training
-        is_past = training.rounds + (self / AT_NEIGHBOURS_END).exists() <= record.rounds
+            here, there = (without_given_code(each, topology, record.inputs) for each in (identity, record.identity))
+            stored = self._stored_topology()
+            differing = differences(here | graph_of(topology), there | (graph_of(stored) if stored else {}))
+        can_end_here = not record.is_within_round or self.checkpoint_after(training.rounds).exists()
+        is_past = record.rounds > training.rounds or (record.rounds == training.rounds and not can_end_here)
         if not differing and training.epochs < record.epochs and is_past:
             differing = f"training.epochs is {training.epochs} here and {record.epochs} there, and it is past that"
         if differing:
@@ -111,7 +117,9 @@ class NodeFolder:
         return found
 
     def seals(self) -> dict[str, str]:
-        return {file.name: _seal(file) for file in (self.model, self.metrics) if file.exists()}
+        """A copy may change the line endings of the one that is text."""
+        files = ((self.model, _seal), (self.metrics, code_digest))
+        return {file.name: seal(file) for file, seal in files if file.exists()}
 
     def damage(self, record: Record) -> list[Path]:
         """The files of a finished node that are no longer as it left them."""
@@ -133,7 +141,7 @@ class NodeFolder:
         if (damaged := self.damage(record)) and not self._checkpoints():
             remedy = f"Restore it, or delete {self.run} to train anew"
             raise Mistake(f"{damaged[0]} is damaged, and there is no checkpoint to write it again from. {remedy}")
-        return not damaged
+        return not damaged and (is_json(self / TOPOLOGY) or not self._checkpoints())
 
     def _checkpoints(self) -> list[Path]:
         return [file for name in (LATEST, PREVIOUS) if (file := self / name).exists()]

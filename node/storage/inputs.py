@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from difffl.node.files import read_json
 from difffl.node.storage.contents import contents_of
 from difffl.node.storage.record import Contents, Inputs
 from difffl.node.topology.code import GIVEN_PREFIX, code_digest, code_file, import_folders, named_code
+from difffl.node.topology.identity import Identity
 from difffl.node.topology.modules import import_path, is_library, own_modules
 from difffl.node.topology.sections import CENTRALIZED
 from difffl.node.topology.settings import Topology
@@ -48,14 +49,16 @@ def named_data(topology: Topology, id: str) -> dict[str, Path]:
 def present_inputs(topology: Topology, id: str, read: list[Path], before: Inputs | None) -> Inputs:
     """For a node that has just made its task, and `read` those places to do so."""
     known = before.data if before else {}
-    given = [code_file(topology, key).with_suffix(".bin") for key in named_code(topology)]
+    given = [file.with_suffix(".bin") for file in _given_files(topology).values()]
     # A cache that the code wrote at its first start may be all that it reads at the next.
     places = {key: topology.folder / key for key in known if not _is_named(key)}
     places |= {_key(topology, each): each for each in read if each not in given}
     found = {key: contents_of(place, known.get(key)) for key, place in (places | named_data(topology, id)).items()}
     code, data = _given_objects(topology)
+    # Some modules are imported only in training.
+    earlier = {path: code_digest(file) for path, file in _modules(topology, before.code if before else {})}
     return Inputs(
-        code=(before.code if before else {}) | imported_code(topology) | code,
+        code=earlier | imported_code(topology) | code,
         data={key: each for key, each in found.items() if each} | data,
     )
 
@@ -70,15 +73,21 @@ def imported_code(topology: Topology) -> dict[str, str]:
 
 
 def changed_code(topology: Topology, code: Mapping[str, str]) -> list[str]:
-    folders = _own_folders(topology)
-    return [str(file) for path, then in code.items() if (file := _find(path, folders)) and code_digest(file) != then]
+    return [str(file) for path, file in _modules(topology, code) if code_digest(file) != code[path]]
+
+
+def without_given_code(identity: Identity, topology: Topology, inputs: Inputs | None) -> Identity:
+    """Leaves the functions given to `difffl.launch` to `changes`, which can name what differs and allow new rows."""
+    listed = {name.rpartition(", which ")[2] for name in (*inputs.code, *inputs.data)} if inputs else set()
+    given = {key for key in _given_files(topology) if f"{key} uses" in listed}
+    return {key: value for key, value in identity.items() if key not in given}
 
 
 def changes(topology: Topology, id: str, inputs: Inputs) -> Changes:
     code, data = _given_objects(topology)
     found = Changes(changed_code(topology, inputs.code))
-    found.code += [name for name, now in code.items() if inputs.code.get(name, now) != now]
-    found.data += [name for name, now in data.items() if inputs.data.get(name, now) != now]
+    found.code += [name for name, now in code.items() if inputs.code.get(name) != now]
+    found.data += [name for name, now in data.items() if inputs.data.get(name) != now]
     named = named_data(topology, id)
     for key, place in _places(topology, id, inputs):
         if not (now := contents_of(place, inputs.data[key])):
@@ -127,21 +136,31 @@ def _key(topology: Topology, place: Path) -> str:
     return place.as_posix()
 
 
+def _given_files(topology: Topology) -> dict[str, Path]:
+    """Those in which `difffl.launch` lists the objects that each function uses, as code or as data."""
+    files = {key: Path(name.place) for key, name in named_code(topology).items()}
+    given = {key: file for key, file in files.items() if file.is_absolute() and file.name.startswith(GIVEN_PREFIX)}
+    return {key: listed for key, file in given.items() if (listed := file.with_suffix(".json")).exists()}
+
+
 def _given_objects(topology: Topology) -> tuple[dict[str, str], dict[str, Contents]]:
-    """`difffl.launch` lists beside each function's file the objects that it uses, as code or as data."""
     code, data = {}, {}
-    for key, name in named_code(topology).items():
-        file = Path(name.place).with_suffix(".json")
-        if file.is_absolute() and file.name.startswith(GIVEN_PREFIX) and file.exists():
-            listed = read_json(file)
-            code |= {f"{name}, which {key} uses": each for name, each in listed["code"].items()}
-            data |= {f"{name}, which {key} uses": Contents(digest=each) for name, each in listed["data"].items()}
+    for key, file in _given_files(topology).items():
+        listed = read_json(file)
+        code |= {f"{name}, which {key} uses": each for name, each in listed["code"].items()}
+        data |= {f"{name}, which {key} uses": Contents(digest=each) for name, each in listed["data"].items()}
     return code, data
+
+
+def _modules(topology: Topology, paths: Iterable[str]) -> Iterator[tuple[str, Path]]:
+    """Those of the modules that are on this machine."""
+    folders = _own_folders(topology)
+    return ((path, file) for path in paths if (file := _find(path, folders)))
 
 
 def _own_folders(topology: Topology) -> list[Path]:
     """In the order in which a node searches them. A script's own are those that it hands on to its nodes."""
-    is_given = any(Path(name.place).name.startswith(GIVEN_PREFIX) for name in named_code(topology).values())
+    is_given = bool(_given_files(topology))
     others = sys.path if is_given else os.environ.get("PYTHONPATH", "").split(os.pathsep)
     folders = [each for key in named_code(topology) for each in import_folders(topology, key)]
     folders = [*folders, *(Path(each).absolute() for each in others if each or is_given)]

@@ -56,8 +56,9 @@ class Reads:
         kinds = Counter((file.parent, file.suffix) for file in files)
         listed = {Path(each) for each in self._listed if _may_be_data(each) and Path(each).is_dir()}
         sampled = {Path(each).parent for each in self._sampled}
-        # An entry that the code itself writes would pass for a change of the data.
+        # An entry that the code or the user writes would pass for a change of the data.
         written = {(Path(each).parent, Path(each).suffix) for each in self._written}
+        written |= {(each.parent, each.suffix) for each in busy}
         crowded = {*(folder for each in busy for folder in each.parents), *(folder for folder, _ in written)}
         places = {folder / "*" for folder in listed - crowded}
         for file in files:

@@ -3,9 +3,12 @@
 from enum import IntEnum
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
-FORMAT = 1
+from difffl.node.errors import listing
+
+FORMAT = 2
+"""Format 1 lacks the fields from `inputs` on, whose defaults stand for "not known"."""
 
 Status = Literal["finished", "degraded", "interrupted", "failed"]
 BEST_TO_WORST: tuple[Status, ...] = ("finished", "degraded", "interrupted", "failed")
@@ -44,6 +47,8 @@ class Inputs(BaseModel):
 
 
 class Record(BaseModel):
+    """The contents of status.json."""
+
     format: int = FORMAT
     id: str
     identity: dict[str, str]
@@ -72,6 +77,24 @@ class Record(BaseModel):
     """The rounds in which it went on with data that had changed."""
     seals: dict[str, str] = {}
     """The digests of its model and its metrics, as it finished them."""
+    is_within_round: bool = False
+    """Whether its checkpoint has steps of the round after `rounds`."""
+    unlearned_rounds: int = 0
+    """Where its data was not learned, the rounds in which no neighbour combined its model. Otherwise 0."""
+
+    @field_validator("format")
+    @classmethod
+    def _migrate(cls, _: int) -> int:
+        return FORMAT
+
+    @property
+    def shortfall(self) -> str | None:
+        """Why it is `degraded`, if it has reached the last round."""
+        reasons = [f"without {listing(self.missing, 4)}"] if self.missing else []
+        if self.unlearned_rounds:
+            rounds = f"{self.unlearned_rounds} of {self.rounds} rounds"
+            reasons.append(f"its data was not learned: no neighbour combined its model in {rounds}")
+        return "; ".join(reasons) or None
 
     def has_reached(self, epochs: int) -> bool:
         return self.status in ("finished", "degraded") and self.epochs >= epochs

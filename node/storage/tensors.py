@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from difffl.node.errors import Failure
+from difffl.node.errors import Mistake
 
 _TENSOR, _ARRAY, _SPARSE, _TUPLE, _SET, _LARGE = range(6)
 """The msgpack extensions. The first two hold a tensor's name in the file."""
@@ -68,8 +68,10 @@ def pack(tree: Any, tensors: dict[str, Tensor], prefix: str = "") -> bytes:
             return msgpack.ExtType(_SPARSE, packed([sparse.indices(), sparse.values(), list(sparse.shape)]))
         if isinstance(value, Tensor):
             return reference(_TENSOR, value)
-        if isinstance(value, tuple | set | frozenset):
-            return msgpack.ExtType(_TUPLE if isinstance(value, tuple) else _SET, packed(list(value)))
+        if isinstance(value, tuple):
+            return msgpack.ExtType(_TUPLE, packed(list(value)))
+        if isinstance(value, set | frozenset):
+            return msgpack.ExtType(_SET, packed(sorted(value, key=repr)))  # For the same bytes in every process.
         if isinstance(value, int):
             return int(value) if abs(value) < 2**63 else msgpack.ExtType(_LARGE, hex(value).encode())
         if isinstance(value, str):
@@ -78,7 +80,7 @@ def pack(tree: Any, tensors: dict[str, Tensor], prefix: str = "") -> bytes:
             if isinstance(value, kind):
                 return kind(value)
         allowed = "numbers, text, tensors, arrays, lists, tuples, sets and dicts"
-        raise Failure(f"cannot save a {type(value).__name__}; the state of a weight rule or a model may hold {allowed}")
+        raise Mistake(f"cannot save a {type(value).__name__}; the state of a weight rule or a model may hold {allowed}")
 
     return packed(tree)
 
@@ -110,7 +112,7 @@ def read_tree(file: Path, format: int) -> Any:
     if "tree" not in tensors or metadata.get("crc32") != _checksum(tensors):
         raise Damaged("its checksum does not match")
     if metadata.get("format") not in [str(each + 1) for each in range(format)]:
-        raise Failure(f"{file}: format {metadata.get('format')}, but this difffl reads {format}; upgrade difffl")
+        raise Mistake(f"{file}: format {metadata.get('format')}, but this difffl reads {format}; upgrade difffl")
     return unpack(tensors["tree"].numpy().tobytes(), tensors)
 
 
