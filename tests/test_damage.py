@@ -73,7 +73,8 @@ def test_a_node_with_too_many_epochs_ends_with_the_right_model_once_it_has_the_r
     wrong, right = site.node(1, "--set", "training.epochs=50"), site.node(2)
     right.wait()
     wrong.says("the run of 2 ends here; to end with it, stop this node and set training.epochs to 5")
-    wrong.says("waiting for 2").press_ctrl_c()
+    site.reaches(1, 11)
+    wrong.press_ctrl_c()
     wrong.wait(130)
     assert site.record(1)["is_within_round"]
     assert "it is past that" in site.node(1, "--set", "training.epochs=4").wait(2).stderr
@@ -92,6 +93,6 @@ def test_a_finished_node_that_was_started_again_with_too_many_epochs_takes_the_r
 
 
 def test_a_diverged_node_exits_with_the_status_that_keeps_a_service_down(site):
-    site.write(tiny(1, step_size=1e38))
-    assert "step" in site.node(1).wait(2).stderr
+    site.write(tiny(1, step_size=1e30))
+    assert "step_size" in site.node(1).wait(2).stderr
     assert site.record(1)["has_diverged"]

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import tiny
 
 import difffl
@@ -25,14 +26,19 @@ def write_rows(file, count, seed=0):
     np.savez(file, x=inputs, y=inputs[:, :3].argmax(1))
 
 
+def copy_elsewhere(site):
+    """With new times and inodes, as on another machine."""
+    shutil.copytree(site.folder, copy := site.folder.with_name("copy"), copy_function=shutil.copy)
+    shutil.rmtree(site.folder)
+    site.folder = copy
+
+
 def test_changed_files_are_refused_or_learned_and_reported_but_a_copy_is_the_same(site):
     site.write(FILES | {"algorithm": {"strategy": "corrected"}})
     for id in "ab":
         write_rows(site / f"{id}.npz", 100)
     first = site.launch()
-    shutil.copytree(site.folder, site.folder.with_name("copy"), copy_function=shutil.copy)
-    shutil.rmtree(site.folder)
-    site.folder = site.folder.with_name("copy")
+    copy_elsewhere(site)
     assert site.launch().stdout == first.stdout
     write_rows(site / "b.npz", 300)
     result = site.result()
@@ -67,8 +73,6 @@ def data(id):
 
 
 def own_task(site, **training):
-    from safetensors.torch import save_file
-
     for folder in ("rows", "layers"):
         (site / folder).mkdir()
     for at in range(6):
@@ -80,11 +84,11 @@ def own_task(site, **training):
     site.write(tiny(2, **training) | {"model": "own.py:model", "data": {"source": "own.py:data"}})
 
 
-def test_what_own_code_reads_or_imports_counts_and_nothing_else(site):
+def test_what_own_code_reads_or_imports_counts_and_nothing_else(site, monkeypatch):
     own_task(site)
     site.launch()
-    shutil.copytree(site.folder, site.folder.with_name("copy"), copy_function=shutil.copy)
-    site.folder = site.folder.with_name("copy")
+    copy_elsewhere(site)
+    monkeypatch.chdir(site.folder)
     for name in ("notes.txt", "unused.py", "unused.npz", "rows/.DS_Store"):
         (site / name).write_text("changed")
     assert "nothing was trained" in site.launch().stderr
@@ -105,9 +109,7 @@ def test_what_own_code_reads_or_imports_counts_and_nothing_else(site):
 
 
 def test_a_round_that_was_begun_ends_rightly_with_more_rows(site):
-    own_task(site)
-    site.method = {"algorithm": {"strategy": "corrected"}}
-    site.write(tiny(2) | {"model": "own.py:model", "data": {"source": "own.py:data"}})
+    own_task(site, algorithm={"strategy": "corrected"})
     site.hold(1, 3)
     launch = site.start_launch()
     site.reaches(1, 3)
@@ -226,7 +228,7 @@ RING = {"nodes": list("abcdefgh"), "edges": [list(each) for each in ("ab", "bc",
 def test_a_neighbours_other_graph_is_put_in_words(changes, words):
     here, there = (shared_identity(parse_topology(each, Path("net.json"), {})) for each in (RING | changes, RING))
     assert differences(here, there) == words
-    assert differences(here, there | {"graph": '{"a": 1}'}).startswith("the two topology files" if words else "")
+    assert ("the two topology files list" in differences(here, there | {"graph": '{"a": 1}'})) == bool(words)
 
 
 def test_a_folders_other_graph_is_put_in_words(site):

@@ -43,19 +43,23 @@ def test_the_keys_are_those_of_the_topology():
         assert Key.read(RELEASED / f"keys/{node.id}.key").public == node.public_key
 
 
-@pytest.mark.parametrize(("file", "out"), [("net.json", "finished"), ("stopped.json", "stopped")])
+@pytest.mark.parametrize(
+    ("file", "out"), [("net.json", "finished"), ("stopped.json", "stopped"), ("mnist.json", "mnist")]
+)
 def test_the_identity_is_still_that_of_the_file_and_of_the_stored_settings(file, out):
     stored = read_topology(RELEASED / out / "topology.json").located_at(RELEASED / file)
-    record = NodeFolder(RELEASED / out, "a").read_record()
+    record = NodeFolder(RELEASED / out, stored.running[0]).read_record()
     assert run_identity(read_topology(RELEASED / file)) == run_identity(stored) == record.identity
 
 
 def test_a_later_setting_changes_no_identity_while_it_is_at_its_default():
+    topology = read_topology(RELEASED / "net.json")
+
     class Later(Data):
         check_scales: bool = True
         shuffle: bool = True
 
-    class LaterTopology(type(topology := read_topology(RELEASED / "net.json"))):
+    class LaterTopology(type(topology)):
         data: Later
 
     def difference(**data):
