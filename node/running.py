@@ -21,6 +21,7 @@ from difffl.node.peer import Peer
 from difffl.node.seeds import seed_everything
 from difffl.node.stopping import Interrupted, Stop
 from difffl.node.storage.folder import NodeFolder
+from difffl.node.storage.held_out import SourceOfChangedFiles, may_hold_out, remember_test_rows
 from difffl.node.storage.inputs import present_inputs
 from difffl.node.storage.reads import Reads
 from difffl.node.storage.record import Ending, Record
@@ -67,6 +68,9 @@ def _run(job: Job, record: Record, stop: Stop, source: Source) -> None:
     topology, id = job.topology, job.folder.id
     torch.set_num_threads(topology.training.threads or 1)
     new_data = job.folder.check_inputs(topology, record).data
+    is_continuing = bool(job.folder.checkpoints())
+    if may_hold_out(topology) and is_continuing and (new_data or record.new_data_rounds):
+        source = SourceOfChangedFiles(topology, job.folder)
     task, read = _task_and_its_files(job, source)
     inputs = present_inputs(topology, id, read, record.inputs)
     if not new_data and record.samples not in (None, task.train.count):  # As from a database.
@@ -76,6 +80,8 @@ def _run(job: Job, record: Record, stop: Stop, source: Source) -> None:
     journal = Journal(job.folder, record, stop, task.model, learner, peer)
     journal.resume(inputs, new_data)
     record.samples, record.classes, record.sizing = task.train.count, source.dealt_classes(id), task.sizing
+    if may_hold_out(topology) and (new_data or not is_continuing or not job.folder.held_out.exists()):
+        remember_test_rows(job.folder, task.test.samples)
     job.folder.write_record(record)
     peer.pause = journal.pause
     with stop.deferred():

@@ -13,6 +13,7 @@ from support import tiny
 
 import difffl
 from difffl.launcher.objects import used_objects
+from difffl.node.data.pool import Pool
 from difffl.node.storage import contents
 from difffl.node.storage.contents import contents_of
 from difffl.node.topology.identity import differences, shared_identity
@@ -48,7 +49,16 @@ def test_changed_files_are_refused_or_learned_and_reported_but_a_copy_is_the_sam
     assert "node b: going on in round 13 with data that has changed: b.npz" in more.stderr
     assert "new data in round" in more.stdout
     assert [each["new_data_rounds"] for each in site.result()["nodes"].values()] == [[], [13]]
-    assert site.record("b")["samples"] == 240
+    assert site.record("b")["samples"] == 280
+    # Its score is on the 20 rows that were held out at first, none of which has been trained on.
+    rows = np.load(site / "b.npz")
+    held = Pool(np.zeros(100), lambda at: at).holding_out(0.2, 0, "b").test
+    inputs, targets = (torch.from_numpy(rows[name][held]) for name in "xy")
+    loss = torch.nn.functional.cross_entropy(difffl.load_model(site / "run", "b")(inputs), targets)
+    assert site.result()["nodes"]["b"]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    write_rows(site / "a.npz", 50, seed=1)
+    assert "the test set of a.npz is drawn anew" in site.launch("--set", "training.epochs=4").stderr
+    assert [site.record(id)["samples"] for id in "ab"] == [40, 280]
     site.run("difffl", "report", "run")
     assert "Went on with data that had changed" in (site / "run/report.html").read_text()
 

@@ -118,6 +118,12 @@ def test_a_checkpoint_leaves_out_only_the_frozen_parameters_that_never_changed()
     assert list(changing.state_dict()["model"]) == ["0.bias", "1.weight", "1.bias"]
 
 
+def test_a_checkpoint_is_refused_where_the_frozen_parameters_are_now_made_otherwise():
+    one, other = (nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2)) for _ in range(2))
+    with pytest.raises(RuntimeError, match=r"the frozen parameter 0\.weight was made with other values"):
+        ChangingState(other).load_state_dict(ChangingState(one).state_dict())
+
+
 def test_a_compiled_part_leaves_no_trace_in_the_saved_names(tmp_path):
     compiled, plain = nn.Sequential(torch.compile(nn.Linear(2, 2), backend="eager")), nn.Sequential(nn.Linear(2, 2))
     write_model(tmp_path / "file", compiled)

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from difffl.node.files import replacing, writing
-from difffl.node.storage.folder import LATEST, PREVIOUS, TOPOLOGY, NodeFolder
+from difffl.node.storage.folder import HELD_OUT, LATEST, PREVIOUS, TOPOLOGY, NodeFolder
 
 Files = dict[str, bytes | None]
 """Contents by name, or None for a file that has gone."""
 
 _GROWING = ("log.txt", "metrics.jsonl")
 # The status is read first and written last, so it never promises more than the other files hold.
-_NAMES = ("status.json", "pid", TOPOLOGY, "model.safetensors", LATEST, *_GROWING)
+_NAMES = ("status.json", "pid", TOPOLOGY, "model.safetensors", HELD_OUT, LATEST, *_GROWING)
 
 
 class Original:

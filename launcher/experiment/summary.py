@@ -1,10 +1,9 @@
 """What an experiment's run folders add up to."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from difffl.launcher.experiment.estimates import Estimate, estimate
 from difffl.launcher.experiment.plan import Experiment, Trial
@@ -128,11 +127,9 @@ def _direction(experiment: Experiment, score: str) -> int:
     return _DIRECTIONS.get(score, 0)
 
 
-def higher_is_better(metric: Callable[..., Any]) -> bool | None:
-    """As a torchmetrics Metric says it. A function without parameters makes the metric."""
-    if inspect.isfunction(metric) and not inspect.signature(metric).parameters:
-        metric = metric()
-    return getattr(metric, "higher_is_better", None)
+def higher_is_better(metric: object) -> bool | None:
+    """As a torchmetrics Metric says it."""
+    return getattr(metric() if isinstance(metric, type) else metric, "higher_is_better", None)
 
 
 def _attempt(trial: Trial, result: Result, score: str) -> Attempt:

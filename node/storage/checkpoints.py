@@ -13,7 +13,7 @@ from difffl.node.storage.tensors import Damaged, read_tree, write_tree
 log = logging.getLogger(__name__)
 
 FORMAT = 2
-"""Format 1 has no record in its header, and its state lacks `metrics`, `steps` and `trainable`."""
+"""Format 1 has no record in its header, and its state lacks `metrics`, `steps`, `as_made` and `trainable`."""
 
 
 def save_checkpoint(folder: NodeFolder, state: dict[str, Any], record: Record, file: Path | None = None) -> None:

@@ -22,6 +22,7 @@ from difffl.node.topology.writing import topology_text
 
 NODES, TOPOLOGY, RESULT = "nodes", "topology.json", "result.json"
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
+HELD_OUT = "held-out.safetensors"
 _LOCK = ".lock"
 
 
@@ -55,6 +56,10 @@ class NodeFolder:
     def log(self) -> Path:
         return self / "log.txt"
 
+    @property
+    def held_out(self) -> Path:
+        return self / HELD_OUT
+
     def checkpoint_after(self, round: int | str) -> Path:
         """Kept from the last round of a neighbour that has fewer epochs, in case it is our file that is wrong."""
         return self / f"checkpoint.round-{round}.safetensors"
@@ -78,7 +83,7 @@ class NodeFolder:
         with suppress(_Unreadable):
             if record := self.read_record():
                 return record
-        for header in map(_header, self._checkpoints()):
+        for header in map(_header, self.checkpoints()):
             with suppress(ValidationError):
                 record = Record.model_validate_json((header or {}).get("record", ""))
                 return record.model_copy(update={"status": "interrupted", "is_released": False})
@@ -110,7 +115,7 @@ class NodeFolder:
         if not (inputs := inputs or record.inputs):
             return Changes()
         found = changes(topology, self.id, inputs)
-        if found.code and (self._checkpoints() or self.model.exists()):
+        if found.code and (self.checkpoints() or self.model.exists()):
             raise self._occupied(f"its code has changed: {listing(found.code, 4)}")
         if found.data and record.rounds >= topology.training.rounds:
             raise self._occupied(f"its data has changed: {listing(found.data, 4)}")
@@ -132,18 +137,18 @@ class NodeFolder:
             is_cut = len(lines) < len(text.splitlines()) or not lines or lines[-1].round < record.rounds
             damaged = [self.model] * (_header(self.model) is None) + [self.metrics] * is_cut
         # A device's folder may be brought back without its large files.
-        return [file for file in damaged if file != self.model or file.exists() or self._checkpoints()]
+        return [file for file in damaged if file != self.model or file.exists() or self.checkpoints()]
 
     def is_done(self, record: Record | None, epochs: int) -> bool:
         """Whether the node has nothing to do. Once started, one with damaged files writes them again."""
         if not record or not record.has_reached(epochs):
             return False
-        if (damaged := self.damage(record)) and not self._checkpoints():
+        if (damaged := self.damage(record)) and not self.checkpoints():
             remedy = f"Restore it, or delete {self.run} to train anew"
             raise Mistake(f"{damaged[0]} is damaged, and there is no checkpoint to write it again from. {remedy}")
-        return not damaged and (is_json(self / TOPOLOGY) or not self._checkpoints())
+        return not damaged and (is_json(self / TOPOLOGY) or not self.checkpoints())
 
-    def _checkpoints(self) -> list[Path]:
+    def checkpoints(self) -> list[Path]:
         return [file for name in (LATEST, PREVIOUS) if (file := self / name).exists()]
 
     def _stored_topology(self) -> Topology | None:
@@ -154,7 +159,7 @@ class NodeFolder:
 
     def _record_by_settings(self, topology: Topology, identity: Identity) -> Record | None:
         """The last resort, which has to take the code and the data on trust."""
-        if not (self._checkpoints() or (self / TOPOLOGY).exists()) or not (stored := self._stored_topology()):
+        if not (self.checkpoints() or (self / TOPOLOGY).exists()) or not (stored := self._stored_topology()):
             return None
         if differing := differences(shared_identity(topology), shared_identity(stored)):
             raise self._occupied(differing)

@@ -144,7 +144,8 @@ def _given_files(topology: Topology) -> dict[str, Path]:
 
 
 def _given_objects(topology: Topology) -> tuple[dict[str, str], dict[str, Contents]]:
-    code, data = {}, {}
+    code: dict[str, str] = {}
+    data: dict[str, Contents] = {}
     for key, file in _given_files(topology).items():
         listed = read_json(file)
         code |= {f"{name}, which {key} uses": each for name, each in listed["code"].items()}

@@ -76,9 +76,10 @@ def pack(tree: Any, tensors: dict[str, Tensor], prefix: str = "") -> bytes:
             return int(value) if abs(value) < 2**63 else msgpack.ExtType(_LARGE, hex(value).encode())
         if isinstance(value, str):
             return str.__str__(value)
-        for kind in (dict, list, float):
-            if isinstance(value, kind):
-                return kind(value)
+        if isinstance(value, dict):
+            return dict(value)
+        if isinstance(value, list | float):
+            return list(value) if isinstance(value, list) else float(value)
         allowed = "numbers, text, tensors, arrays, lists, tuples, sets and dicts"
         raise Mistake(f"cannot save a {type(value).__name__}; the state of a weight rule or a model may hold {allowed}")
 

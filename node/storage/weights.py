@@ -53,12 +53,16 @@ class ChangingState:
             for name, then in self._as_made.items()
             if name in now and not now[name].requires_grad and _checksum(now[name]) == then
         }
-        return {"model": self._changing(), "trainable": [name for name, each in now.items() if each.requires_grad]}
+        trainable = [name for name, each in now.items() if each.requires_grad]
+        return {"model": self._changing(), "as_made": self._as_made, "trainable": trainable}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved, present = state["model"], self._model.state_dict().keys()
         if differing := (saved.keys() - present) | (present - saved.keys() - self._as_made.keys()):
             raise RuntimeError(f"only one of them has {min(differing)}")
+        for name, then in state.get("as_made", {}).items():
+            if self._as_made.get(name) != then:
+                raise RuntimeError(f"the frozen parameter {name} was made with other values then")
         _load(self._model, saved, is_strict=False)
         self._as_made = {name: each for name, each in self._as_made.items() if name not in saved}
         if "trainable" in state:
