@@ -21,6 +21,7 @@ from difffl.node.stopping import Interrupted, Stop
 from difffl.node.storage.contents import contents_of
 from difffl.node.storage.folder import LATEST, NODES, TOPOLOGY, NodeFolder, check_run_folder, locked, write_topology
 from difffl.node.storage.inputs import named_data, without_each_sites_own
+from difffl.node.storage.record import BEST_TO_WORST
 from difffl.node.topology.identity import Identity, run_identity
 from difffl.node.topology.settings import Topology
 
@@ -97,7 +98,9 @@ def launch_run(
         finally:
             result = gather(run.folder, topology.running, epochs).with_settled_epochs()
             try:
-                if not (crew and crew.failure and _is_damaged(run)):
+                if crew and _is_damaged(run):
+                    result.status = max(result.status, "interrupted", key=BEST_TO_WORST.index)
+                else:
                     result.write()
             except Failure:
                 if not (crew and crew.failure):  # Otherwise a node met the full disk first.
@@ -140,7 +143,7 @@ def is_over(run: Run, is_remote: bool = False) -> bool:
 
 
 def _is_damaged(run: Run) -> bool:
-    """Then the result.json that is there knows more than the nodes' folders do."""
+    """Whether a repair was broken off. The result.json that is there then knows more than the nodes' folders do."""
     folders = (NodeFolder(run.folder, id) for id in run.topology.running)
     epochs = run.topology.training.epochs
     return any(

@@ -64,7 +64,9 @@ def test_without_checkpoints_the_damage_is_named_and_the_result_is_kept(site):
     cut(metrics)
     assert "metrics.jsonl is damaged, and there is no checkpoint" in site.launch(status=2).stderr
     (site / "run/nodes/1/checkpoint.safetensors").write_bytes((site / "checkpoint").read_bytes()[:-1])
-    assert "checkpoint.safetensors is damaged" in site.launch(status=1).stderr
+    failed = site.launch(status=1)
+    assert "checkpoint.safetensors is damaged" in failed.stderr
+    assert failed.stdout.endswith("interrupted: run\n")
     assert (site / "run/result.json").read_bytes() == result
 
 
