@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +41,14 @@ def read_json(path: Path) -> Any:
         raise Mistake(f"{path}: {error}") from None
 
 
+def is_json(path: Path) -> bool:
+    try:
+        read_json(path)
+    except Mistake:
+        return False
+    return True
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
@@ -70,6 +79,17 @@ def replacing(path: Path, keep_as: Path | None = None) -> Iterator[Path]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a kill left, with the temporary files in which safetensors writes them. Hold the folder's lock."""
+    with writing(folder):
+        for file in filter(is_draft, folder.iterdir()):
+            file.unlink()
+
+
+def is_draft(file: Path) -> bool:
+    return bool(re.fullmatch(r"\..+\.draft|\.tmp[A-Za-z0-9]{6}", file.name)) and file.is_file()
 
 
 def flush_to_disk(path: Path) -> None:

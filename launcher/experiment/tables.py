@@ -27,7 +27,10 @@ def notes(experiment: Experiment, summary: Summary) -> Iterator[str]:
     first, *others = summary.variants
     if others and not first.finals:
         yield f'No variant is compared with "{first.name}", the first, since none of its runs reached the last round.'
-    if experiment.target is not None and summary.target is None:
+    if experiment.target is not None and not summary.direction:
+        remedy = 'Set "better" to "higher" or "lower" in the experiment\'s file'
+        yield f"There is no target, since it is not known which way {summary.score} improves. {remedy}."
+    elif experiment.target is not None and summary.target is None:
         yield f'There is no target, since no run of "{experiment.target}" reached the last round.'
 
 
