@@ -16,6 +16,7 @@ from difffl.node.learning.dry_run import build_task
 from difffl.node.learning.learner import Learner
 from difffl.node.learning.models import build_model, is_sized_from_data
 from difffl.node.learning.shared_state import SharedState
+from difffl.node.link.profile import DataProfile
 from difffl.node.link.wiring import TcpWiring
 from difffl.node.peer import terms
 from difffl.node.rules import weight_rule
@@ -74,7 +75,7 @@ class Trial:
         if not wiring:
             yield "links", "none to try" + (", since no node has an address" if topology.neighbours(id) else "")
             return
-        troubles = probe_links(topology, id, wiring, ours)
+        troubles = probe_links(topology, id, wiring, ours, DataProfile(task.classes, task.scale))
         yield "listening", f"ok, on {wiring.listening_address(topology.node(id))}"
         for node, trouble in troubles.items():
             yield f"link {node}", trouble or "ok"

@@ -24,7 +24,7 @@ _TRIES = 3
 
 
 def probe_links(
-    topology: Topology, id: str, wiring: TcpWiring, terms: Identity, profile: DataProfile | None = None
+    topology: Topology, id: str, wiring: TcpWiring, terms: Identity, profile: DataProfile
 ) -> dict[str, str | None]:
     """What is wrong with the link to each neighbour, if anything. Fails if the node cannot listen."""
     neighbours = topology.neighbours(id)
@@ -36,7 +36,7 @@ def probe_links(
         gate.socket.close(linger=0)
         board = Switchboard(context, poller, wiring, id, _PATIENCE_SECONDS)
         diallers = {node: Dialler(board, topology.node(node)) for node in neighbours}
-        return _first_answers(diallers, poller, lambda hello: hello.refusal(terms, profile or DataProfile()))
+        return _first_answers(diallers, poller, lambda hello: hello.refusal(terms, profile))
     finally:
         context.destroy(linger=0)
 

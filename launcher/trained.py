@@ -18,7 +18,7 @@ from difffl.node.storage.tensors import Damaged
 from difffl.node.storage.weights import read_model
 from difffl.node.topology.code import GIVEN_PREFIX, code_digest, code_file, named_code
 from difffl.node.topology.modules import is_library, keeping_the_callers_modules
-from difffl.node.topology.reading import parse_topology, read_topology
+from difffl.node.topology.reading import parse_topology, read_stored_topology
 from difffl.node.topology.settings import Topology
 
 Model = nn.Module | Callable[[], nn.Module] | str
@@ -59,7 +59,7 @@ def _choose(run: Path, node: str | int | None) -> tuple[NodeFolder, Record]:
         cause = "no node has reached the last round; continue the run" if records else "it is not a run folder"
         raise Mistake(f"{run} holds no final model: {cause}")
     if node is None:
-        topology = read_topology(NodeFolder(run, min(done)) / TOPOLOGY)
+        topology = read_stored_topology(NodeFolder(run, min(done)) / TOPOLOGY)
         ids = [id for id in topology.running if id in done]
         id = min(ids, key=lambda id: (done[id].status != "finished", -len(topology.neighbours(id))))
     elif (id := unicodedata.normalize("NFC", str(node))) not in done:
@@ -70,7 +70,7 @@ def _choose(run: Path, node: str | int | None) -> tuple[NodeFolder, Record]:
 def _build(folder: NodeFolder, record: Record, model: Callable[[], nn.Module] | str | None) -> nn.Module:
     if callable(model):
         return model()
-    topology = read_topology(folder / TOPOLOGY)
+    topology = read_stored_topology(folder / TOPOLOGY)
     if model:
         topology = parse_topology(topology.document(), Path("load_model"), {"model": model}, origin="load_model:")
     if is_sized_from_data(topology):

@@ -118,6 +118,7 @@ class Journal:
         record.rounds, record.bytes_sent = self._peer.round - 1, sum(self._peer.bytes_sent.values())
         record.missing, record.missed_by = attendance.missing, attendance.missed_by
         record.missed_rounds = attendance.missed_rounds
+        record.unlearned_rounds = attendance.unlearned_rounds if attendance.is_unlearned else 0
         return record
 
     @contextmanager
@@ -134,7 +135,7 @@ class Journal:
         """The next step leaves this round's model behind, which is the final one if our own epochs are too many."""
         if round < self._learner.progress[0] or round == self._peer.rounds:
             return
-        if ending := [id for id, last in _last_rounds(self._peer) if last == round]:
+        if ending := [id for id, last in self._peer.last_rounds.items() if last == round]:
             epochs = round // self._training.rounds_per_epoch
             text = "the run of %s ends here; to end with it, stop this node and set training.epochs to %d"
             log.warning(text, listing(ending), epochs)
@@ -175,9 +176,3 @@ class Journal:
         self._tested_round = min(state["tested_round"], self._metrics.last.round if self._metrics.last else 0)
         self._seconds = state["seconds"]
         self._saved_progress = self._progress()
-
-
-def _last_rounds(peer: Peer) -> list[tuple[str, int]]:
-    """Each neighbour that has said hello, with the rounds that its own file gives the run."""
-    neighbours = peer._exchange.neighbours if peer.topology.neighbours(peer.id) else {}
-    return [(id, hello.rounds) for id, each in neighbours.items() if (hello := each.hello)]

@@ -175,6 +175,12 @@ class Peer:
         """The running total on each link."""
         return dict(self.bytes_before + Counter(self._shell.bytes_sent if self._shell else {}))
 
+    @property
+    def last_rounds(self) -> dict[str, int]:
+        """The round with which each neighbour's own file ends the run, once it has said so."""
+        neighbours = self._exchange.neighbours if self._shell else {}
+        return {id: hello.rounds for id, each in neighbours.items() if (hello := each.hello)}
+
     def show(self, accuracy: SupportsFloat | None) -> None:
         """Sets the accuracy that `difffl watch` shows. It shows none for a number that is not finite."""
         try:

@@ -241,3 +241,14 @@ def test_the_main_job_keeps_its_accuracy_when_nodes_die(site, method):
     print(f"undisturbed {undisturbed:.2%}, four dead {sum(survivors) / 16:.2%}, restarted {restarted['accuracy']:.2%}")
     assert sum(survivors) / 16 == pytest.approx(undisturbed, abs=0.015)
     assert restarted["accuracy"] == pytest.approx(undisturbed, abs=0.015)
+
+
+def test_a_node_that_the_others_drop_in_every_round_is_degraded(site):
+    (site / "lies.py").write_text(
+        "from dataclasses import replace\ndef huge(true):\n    return replace(true, psi=true.psi * 1e4)\n"
+    )
+    algorithm = {"guard": True, "liars": [4], "lie": "lies.py:huge"}
+    site.write(tiny(4, [*TRIANGLE, [1, 4], [2, 4], [3, 4]], algorithm=algorithm))
+    launch = site.launch()
+    assert [each["status"] for each in site.result()["nodes"].values()] == [*["finished"] * 3, "degraded"]
+    assert "degraded (its data was not learned: no neighbour combined its model in" in launch.stdout

@@ -129,3 +129,15 @@ def test_a_later_format_is_refused(site):
     (site / "finished/nodes/a/status.json").write_text(json.dumps(site.record("a", "finished") | {"format": 3}))
     with pytest.raises(difffl.Mistake, match="format 3, but this difffl reads 2; upgrade"):
         difffl.load_model(site / "finished")
+
+
+def test_a_folder_with_a_key_that_had_no_effect_still_opens(site, monkeypatch):
+    for file in (site / "finished").rglob("*.json"):
+        file.write_text(file.read_text().replace('epsilon": 0.5', 'epsilon": 0.25').replace('n": "0.5"', 'n": "0.25"'))
+    assert site.record("a", "finished")["identity"]["algorithm.epsilon"] == "0.25"
+    assert json.loads((site / "finished/topology.json").read_text())["algorithm"]["epsilon"] == 0.25
+    monkeypatch.chdir(site.folder)
+    assert difffl.load_model("finished").state_dict()
+    site.run("difffl", "report", "finished")
+    site.launch("--set", "training.epochs=4", out="finished")
+    assert site.result("finished")["nodes"]["a"]["rounds"] == 8

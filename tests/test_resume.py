@@ -7,6 +7,7 @@ import subprocess
 from functools import partial
 
 import pytest
+from safetensors.torch import load
 from support import tiny, wait_for
 
 import difffl
@@ -175,3 +176,29 @@ def test_a_full_disk_is_named_and_the_run_continues_once_there_is_room(site):
         assert site.models("disk/run") == site.models("roomy")
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.usefixtures("every_method")
+def test_a_layer_that_is_unfrozen_during_the_run_is_averaged_and_survives_a_stop(site):
+    (site / "thawing.py").write_text(
+        "import tiny\n"
+        "def model():\n"
+        "    global made\n"
+        "    made = tiny.model()\n"
+        "    made[0].requires_grad_(False)\n"
+        "    return made\n"
+        "def schedule(round, rounds):\n"
+        "    made[0].requires_grad_(round >= 3)\n"
+        "    return 1.0\n"
+    )
+    site.write(
+        tiny(2, schedule="thawing.py:schedule", optimizer="adam", step_size=0.01) | {"model": "thawing.py:model"}
+    )
+    site.launch(out="undisturbed")
+    site.launch("--set", "training.epochs=1")
+    frozen = load(site.models()["1"])["0.weight"]
+    for epochs in (2, 5):
+        site.launch("--set", f"training.epochs={epochs}")
+    assert site.models() == site.models("undisturbed")
+    first, second = (load(site.models()[id])["0.weight"] for id in "12")
+    assert (first - second).norm() < (first - frozen).norm() / 20

@@ -11,7 +11,7 @@ from difffl.node.errors import Mistake, printable
 from difffl.node.storage.folder import NODES, TOPOLOGY, NodeFolder
 from difffl.node.storage.metrics import parse_lines
 from difffl.node.storage.record import Record
-from difffl.node.topology.reading import read_topology
+from difffl.node.topology.reading import read_stored_topology
 from difffl.node.topology.settings import Topology
 
 _LOG_LINES, _LOG_BYTES = 20, 2**14
@@ -141,7 +141,7 @@ def _topology(group: _Group) -> Topology:
     problem = None
     for file in filter(Path.exists, group.topologies):
         try:
-            return read_topology(file)
+            return read_stored_topology(file)
         except Mistake as error:
             problem = problem or error
     raise problem or Mistake(f"{group.topologies[-1]} is missing; copy each node's folder whole")

@@ -16,7 +16,7 @@ from difffl.node.storage.metrics import parse_lines
 from difffl.node.storage.record import FORMAT, Inputs, Record
 from difffl.node.topology.code import code_digest
 from difffl.node.topology.identity import Identity, differences, digest, graph_of, shared_identity
-from difffl.node.topology.reading import read_topology
+from difffl.node.topology.reading import read_stored_topology
 from difffl.node.topology.settings import Topology
 from difffl.node.topology.writing import topology_text
 
@@ -98,6 +98,9 @@ class NodeFolder:
             refuse_other_files(self.path, but="status.json")
             return None
         differing, training = "", topology.training
+        # Format 1 recorded any value of a key that had no effect.
+        for name in topology.algorithm.unused_keys:
+            record.identity[f"algorithm.{name}"] = identity[f"algorithm.{name}"]
         if identity != record.identity:
             here, there = (without_given_code(each, topology, record.inputs) for each in (identity, record.identity))
             stored = self._stored_topology()
@@ -154,7 +157,7 @@ class NodeFolder:
     def _stored_topology(self) -> Topology | None:
         for folder in (self.path, self.run):
             with suppress(Mistake):
-                return read_topology(folder / TOPOLOGY)
+                return read_stored_topology(folder / TOPOLOGY)
         return None
 
     def _record_by_settings(self, topology: Topology, identity: Identity) -> Record | None:

@@ -99,8 +99,8 @@ class Algorithm(Section):
     lie: Annotated[str, AfterValidator(_code)] | None = None
 
     @property
-    def idle_keys(self) -> dict[str, str]:
-        """Those that were changed and yet have no effect, each with the reason."""
+    def unused_keys(self) -> dict[str, str]:
+        """Those that have no effect, each with the reason."""
         idle = {}
         if self.strategy != "consensus":
             idle["epsilon"] = f'only the strategy "consensus" uses it, and the strategy is "{self.strategy}"'
@@ -108,7 +108,13 @@ class Algorithm(Section):
             idle["gompertz"] = f'only the weights "adaptive" use it, and the weights are {shown(self.weights)}'
         elif self.strategy in ("individual", CENTRALIZED):
             idle["gompertz"] = f'the strategy "{self.strategy}" weighs no neighbours'
-        return {key: why for key, why in idle.items() if getattr(self, key) != Algorithm.model_fields[key].default}
+        return idle
+
+    @property
+    def idle_keys(self) -> dict[str, str]:
+        """The unused keys that were changed all the same."""
+        fields = Algorithm.model_fields
+        return {key: why for key, why in self.unused_keys.items() if getattr(self, key) != fields[key].default}
 
     @model_validator(mode="before")
     @classmethod
