@@ -112,7 +112,7 @@ def test_every_optimizer_of_torch_steps_and_survives_a_checkpoint(name, tmp_path
 
     layer = nn.Embedding(4, 4, sparse=name == "SparseAdam")
     step(layer, optimizer := build_optimizer(topology, [layer.weight]))
-    write_tree(tmp_path / "state", optimizer.state_dict(), 1)
+    write_tree(tmp_path / "state", optimizer.state_dict(), 1, {})
     before, resumed = layer.weight.clone(), copy.deepcopy(layer)
     (again := build_optimizer(topology, [resumed.weight])).load_state_dict(read_tree(tmp_path / "state", 1))
     step(layer, optimizer)
