@@ -40,17 +40,21 @@ class Averaging:
         self._rule_state: RuleState = {}
         self.state = state = state or SharedState(model)
         self.layout = layout_of(topology, state, self._rule.needs_delta and len(around) > 1)
-        self._guard = Guard(topology.algorithm.guard, state.trainable_count) if topology.algorithm.guard else None
+        factor, neighbours = topology.algorithm.guard, topology.neighbours(id)
+        self._guard = Guard(factor, state.trainable_count, neighbours) if factor and len(neighbours) > 1 else None
         self.steering = Steering(corrected, state) if (corrected := correction(topology)) else None
         self._lie = lie_of(topology, id)
         self._delta_count = state.trainable_count if self.layout.delta or self._lie else 0
+        self._w_count = state.count if self._guard else state.trainable_count if self.steering else self._delta_count
         self._w = torch.empty(0, dtype=state.dtype)
-        """The model as the round began, where a rule needs it."""
+        """The model as the round began, as much of it as is needed."""
         self.weights = {id: 1.0}
 
     def begin(self) -> None:
-        if not len(self._w) and (self._delta_count or self.steering):
-            self._remember(self.state.read())
+        if len(self._w) < self._w_count:
+            w = self.state.read()
+            w[: len(self._w)] = self._w  # A checkpoint of release 1 holds less than the guard needs.
+            self._remember(w)
 
     def adapted(self, round: int, step_size: float, previous: Snapshot | None) -> Adapted:
         """`previous` is what was published in the round before."""
@@ -61,7 +65,7 @@ class Averaging:
         numbers = empty(self.state.count + self._delta_count, self.state.dtype)
         psi = self.state.read(into=numbers[: self.state.count])
         if self._delta_count:
-            torch.sub(psi[: self._delta_count], self._w, out=numbers[self.state.count :])
+            torch.sub(psi[: self._delta_count], self._w[: self._delta_count], out=numbers[self.state.count :])
         exact = Snapshot(round, self._samples, step_size, numbers.numpy())
         require_sound(exact)
         published = true = as_sent(exact, previous, self.layout, self._seed)
@@ -72,24 +76,26 @@ class Averaging:
 
     def combine(self, adapted: Adapted, heard: Mapping[str, Snapshot]) -> list[str]:
         """Makes the model w = Σ a_l ψ_l. Returns those whom the guard left out."""
-        w, self.weights, trusted = adapted.psi, {self._id: 1.0}, []
+        w, self.weights, trusted = adapted.psi, {self._id: 1.0}, self._ordered(heard, adapted.own)
+        if self._guard:
+            trusted = self._guard.screen(self._w, adapted.own, trusted)
         if not self.steering:
             self._w = w.new_empty(0)  # Its memory serves for the next one.
-        if heard:
-            trusted = self._trusted(adapted.own, heard)
+        if len(trusted) > 1:
             combined = self._strategy(self._id, trusted, self._rule, self._rule_state)
             w, self.weights, self._rule_state = combined.w, combined.weights, combined.state
             if self.layout.codec:
                 w.add_(adapted.psi - adapted.own.psi)  # What rounding kept back is not lost.
         if self.steering:
-            self.steering.after_round(self._w, adapted.psi, w)
+            self.steering.after_round(self._w[: self.state.trainable_count], adapted.psi, w)
         self._become(w) if heard else self._remember(w)
         return _left_out(heard, trusted)
 
     def adopt(self, heard: Mapping[str, Snapshot]) -> list[str]:
         """Replaces a stale model with the neighbours' mean. Returns those whom the guard left out."""
-        stale = Contribution(self._id, self._samples, 0.0, self.state.read(), torch.empty(0))
-        trusted = [each for each in self._trusted(stale, heard) if each is not stale]
+        trusted = self._ordered(heard)
+        if self._guard:
+            trusted = self._guard.screen_for_catching_up(self.state.read(), trusted)
         self.weights = dict(zip((each.node for each in trusted), by_samples(trusted), strict=True))
         self._become(weighted_sum(list(self.weights.values()), [each.psi for each in trusted]))
         self._rule_state = {}
@@ -99,25 +105,28 @@ class Averaging:
 
     def state_dict(self) -> dict[str, Any]:
         steering = self.steering and self.steering.state_dict()
-        return {"w": self._w, "rule": self._rule_state, "weights": self.weights, "steering": steering}
+        state = {"w": self._w, "rule": self._rule_state, "weights": self.weights, "steering": steering}
+        return state | ({"guard": self._guard.state_dict()} if self._guard else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._w, self._rule_state, self.weights = state["w"], state["rule"], state["weights"]
         if self.steering:
             self.steering.load_state_dict(state["steering"])
+        if self._guard and "guard" in state:
+            self._guard.load_state_dict(state["guard"])
 
-    def _trusted(self, own: Contribution, heard: Mapping[str, Snapshot]) -> list[Contribution]:
+    def _ordered(self, heard: Mapping[str, Snapshot], *own: Contribution) -> list[Contribution]:
         """In the order of the file's nodes, never that of arrival."""
-        by_node = {node: contribution(node, each, self.layout) for node, each in heard.items()} | {self._id: own}
-        ordered = [by_node[node] for node in self._order if node in by_node]
-        return self._guard.screen(own, ordered) if self._guard else ordered
+        by_node = {node: contribution(node, each, self.layout) for node, each in heard.items()}
+        by_node |= {each.node: each for each in own}
+        return [by_node[node] for node in self._order if node in by_node]
 
     def _become(self, w: Tensor) -> None:
         self.state.write(w)
         self._remember(w if self.state.is_exact else self.state.read())
 
     def _remember(self, w: Tensor) -> None:
-        self._w = w[: self.state.trainable_count] if self._delta_count or self.steering else w.new_empty(0)
+        self._w = w[: self._w_count] if self._w_count else w.new_empty(0)
 
 
 def _left_out(heard: Mapping[str, Snapshot], trusted: list[Contribution]) -> list[str]:

@@ -1,50 +1,126 @@
-"""The guard: a neighbour is measured against the median neighbour, which is honest while most of them are."""
+"""The guard: a neighbour is judged by how its model moves, against the node itself and its median neighbour.
+
+Distance alone says little, since honest nodes with different data can be far apart. But they get there step by step,
+and at about the pace of the others unless they have more work to do. docs/algorithm.md states the rule.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from statistics import median_high, median_low
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import median_low
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from difffl.node.algorithm.vectors import dot
+from difffl.node.algorithm.tracking import Sighting, Tracker
+from difffl.node.algorithm.vectors import length
 from difffl.node.algorithm.weights import Contribution
 
-_ROUNDING = 1e-5
-"""Models that differ by this share of their length are the same model."""
+_PACE_ROUNDS, _AGREEMENT_ROUNDS = 5, 10
+"""About how many rounds the running means look back."""
+_AGREEING = 0.1
+"""The least cosine that counts as pointing the same way. Noise has about 0."""
+_CLEARLY_MORE = 2
+_ABSURD = 10_000
+"""So many times the samples that a neighbour's movement bears out is no honest claim."""
 
 
-@dataclass(frozen=True)
+@dataclass
+class Record:
+    """How a neighbour has behaved so far."""
+
+    rounds: int = 0
+    pace: float = 1.0
+    """The running geometric mean of its pace, in units of the usual one."""
+    agreement: float = 0.0
+    was_trusted: bool = False
+
+    def note(self, seen: Sighting, factor: float) -> None:
+        if seen.pace is None:
+            return
+        pace = min(max(seen.pace, 1 / factor), factor**2)  # One leap, as after a cut, does not make it restless.
+        if not self.was_trusted and 1 < seen.far < factor * self.pace and self.pace > factor:
+            pace = max(pace, self.pace)  # It leapt away at the start and has stayed there. With full batches, calmly.
+        self.rounds += 1
+        self.pace *= (pace / self.pace) ** (1 / min(self.rounds, _PACE_ROUNDS))
+        self.agreement += (seen.agreement - self.agreement) / min(self.rounds, _AGREEMENT_ROUNDS)
+
+    def is_ahead(self, seen: Sighting, work: float, factor: float) -> bool:
+        """Whether it learns faster than the node: it has more work to do, or is carried off by one that has."""
+        works_more = work >= max(_CLEARLY_MORE, self.pace / factor)
+        paces = self.pace, seen.pace or 1
+        is_carried_off = min(paces) > _CLEARLY_MORE and seen.far > factor * max(paces)
+        is_plausible = self.agreement > _AGREEING or seen.far < factor**3 or seen.is_similar
+        return (works_more or is_carried_off) and is_plausible
+
+
 class Guard:
-    factor: float
-    trainable: int
-    """Where ψ's buffers begin. They are measured apart, or a large variance would hide any change of the weights."""
+    """Screens what one node hears. It needs no data and no loss, and assumes that most neighbours are honest."""
 
-    def screen(self, own: Contribution, heard: Sequence[Contribution]) -> list[Contribution]:
-        """`heard` without those that are too far from `own`, and with the claims of the rest bounded."""
-        kept = [each for each in heard if each is not own]
-        for part in (slice(self.trainable), slice(self.trainable, None)):
-            kept = self._near(own, kept, part)
-        most_samples = median_low(each.samples for each in (own, *kept))
-        slopes = {each.node: _length(each.delta) / each.step_size for each in (own, *kept) if each.step_size}
-        steepest = self.factor * median_low([slope for slope in slopes.values() if slope] or [math.inf])
-        bounded = {each.node: _bounded(each, most_samples, steepest) for each in kept} | {own.node: own}
-        return [bounded[each.node] for each in heard if each.node in bounded]
+    def __init__(self, factor: float, trainable: int, neighbours: Sequence[str]) -> None:
+        self._factor, self._trainable = factor, trainable
+        # Measured apart, or a large variance among the buffers would hide any change of the weights.
+        self._weights = Tracker(factor, slice(trainable), neighbours)
+        self._buffers = Tracker(factor, slice(trainable, None), neighbours)
+        self._records = {node: Record() for node in neighbours}
 
-    def _near(self, own: Contribution, others: list[Contribution], part: slice) -> list[Contribution]:
-        """The median one is always among them."""
-        distances = [_length(each.psi[part] - own.psi[part]) for each in others]
-        # The upper median, so that a node between two equal groups hears both. Of only two, the nearer.
-        median = min(distances) if len(distances) == 2 else median_high(distances)
-        usual = max(median, _ROUNDING * _length(own.psi[part]))
-        return [each for each, distance in zip(others, distances, strict=True) if distance <= self.factor * usual]
+    def screen(self, w: Tensor, own: Contribution, heard: Sequence[Contribution]) -> list[Contribution]:
+        """`heard`, which includes `own`, without the untrusted and with the rest bounded. Call it in every round."""
+        others = [each for each in heard if each is not own]
+        weights, buffers = self._weights.look(w, own, others), self._buffers.look(w, own, others)
+        samples = median_low(each.samples for each in heard)
+        work = median_low(each.samples * each.step_size for each in heard)
+        kept = {own.node: own}
+        for each in others:
+            seen, record = weights[each.node], self._records[each.node]
+            record.note(seen, self._factor)
+            is_ahead = record.is_ahead(seen, each.samples * each.step_size / work if work else 1, self._factor)
+            is_restless = record.pace > self._factor and seen.far > 1 and not is_ahead
+            if seen.is_stuck or is_restless or not (share := self._weights.follow(each.node, seen, is_ahead)):
+                continue
+            # A large site shows its size by how far it moves. One that sends back what it got moves less than any.
+            believed = samples * max(1, self._factor * record.pace**2, min(share * seen.far, _ABSURD) ** 2)
+            if each.samples > _ABSURD * believed:
+                continue
+            record.was_trusted = True
+            psi = self._towards(own.psi, each.psi, share, self._buffers.follow(each.node, buffers[each.node], is_ahead))
+            kept[each.node] = replace(each, psi=psi, samples=min(each.samples, max(own.samples, round(believed))))
+        return self._with_bounded_slopes(own, [kept[each.node] for each in heard if each.node in kept], samples)
 
+    def screen_for_catching_up(self, stale: Tensor, heard: Sequence[Contribution]) -> list[Contribution]:
+        """At least one of `heard`. A stale node has seen none of them move, so it goes by distance alone."""
+        near = self._buffers.leap(stale, self._weights.leap(stale, heard))
+        samples = median_low(each.samples for each in near)
+        return [replace(each, samples=min(each.samples, samples)) for each in near]
 
-def _bounded(each: Contribution, most_samples: int, steepest: float) -> Contribution:
-    """A node steers (6) by D·δ/μ, so a tiny μ or a huge δ would buy as much as a huge D."""
-    step_size = each.step_size and max(each.step_size, _length(each.delta) / steepest)
-    return replace(each, samples=min(each.samples, most_samples), step_size=step_size)
+    def state_dict(self) -> dict[str, Any]:
+        records = {node: asdict(record) for node, record in self._records.items()}
+        trackers = {"weights": self._weights.state_dict(), "buffers": self._buffers.state_dict()}
+        return {"trainable": self._trainable, "records": records} | trackers
 
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._records |= {node: Record(**record) for node, record in state["records"].items()}
+        # Once more layers are shared, the last round's models cannot be compared with this round's.
+        self._weights.load_state_dict(state["weights"] | ({} if state["trainable"] == self._trainable else {"last": {}}))
+        self._buffers.load_state_dict(state["buffers"])
 
-def _length(vector: Tensor) -> float:
-    return math.sqrt(dot(vector, vector))
+    def _towards(self, own: Tensor, other: Tensor, weights: float, buffers: float) -> Tensor:
+        """The point at those shares of the way from `own` to `other`."""
+        if weights == buffers == 1:
+            return other
+        parts = (self._weights.part, weights), (self._buffers.part, buffers)
+        return torch.cat([own[part].lerp(other[part], share) if share else own[part] for part, share in parts])
+
+    def _with_bounded_slopes(self, own: Contribution, kept: list[Contribution], samples: int) -> list[Contribution]:
+        """A node steers (6) by D·δ/μ, so a tiny μ or a huge δ would buy as much as a huge D."""
+        slopes = {each.node: length(each.delta) / each.step_size for each in kept if each.step_size}
+        steepest = self._factor * median_low([slope for slope in slopes.values() if slope] or [math.inf])
+
+        def bounded(each: Contribution) -> Contribution:
+            allowed = steepest * max(1, each.samples / samples)
+            if each is own or slopes.get(each.node, 0) <= allowed:
+                return each
+            return replace(each, step_size=length(each.delta) / allowed)
+
+        return [bounded(each) for each in kept]

@@ -12,6 +12,8 @@ from difffl.node.products import inner
 
 _STRETCH = 2**18
 """Long vectors are worked through so many numbers at a time, which stay in the cache."""
+_FOLD = 1021
+"""A prime, so that the rows of a layer do not fall on each other."""
 _ALIGNMENT = 64
 """That of every tensor that torch allocates."""
 _HAS_OPENBLAS = "openblas" in np.show_config(mode="dicts")["Build Dependencies"]["blas"]["name"]
@@ -23,6 +25,19 @@ def empty(count: int, dtype: torch.dtype) -> Tensor:
 
 def dot(one: Tensor, other: Tensor) -> float:
     return inner(_aligned(one).numpy(), _aligned(other).numpy())
+
+
+def length(vector: Tensor) -> float:
+    return math.sqrt(dot(vector, vector))
+
+
+def folded(vector: Tensor) -> Tensor:
+    """A short sum of the vector's stretches. Two vectors are about as far apart as their folded forms."""
+    numbers = vector.numpy()
+    end = len(numbers) - len(numbers) % _FOLD
+    total = np.add.reduce(numbers[:end].reshape(-1, _FOLD), axis=0, dtype=np.float64)
+    total[: len(numbers) - end] += numbers[end:]
+    return torch.from_numpy(total[: len(numbers)])
 
 
 def weighted_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> Tensor:
