@@ -112,8 +112,8 @@ class Averaging:
         self._w, self._rule_state, self.weights = state["w"], state["rule"], state["weights"]
         if self.steering:
             self.steering.load_state_dict(state["steering"])
-        if self._guard and "guard" in state:
-            self._guard.load_state_dict(state["guard"])
+        if self._guard:
+            self._guard.load_state_dict(state.get("guard"))
 
     def _ordered(self, heard: Mapping[str, Snapshot], *own: Contribution) -> list[Contribution]:
         """In the order of the file's nodes, never that of arrival."""

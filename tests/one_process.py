@@ -51,8 +51,17 @@ class Model(torch.nn.Module):
             layer -= change
 
 
-def accuracy(document, *, cut=(), healed_in=0):
-    """The honest nodes' mean at the end. Before the round `healed_in`, the nodes of `cut` hear only each other."""
+def as_released(node):
+    """What release 1 kept of a node: nothing of the guard's."""
+    return {key: value for key, value in node.state_dict().items() if key != "guard"}
+
+
+def accuracy(document, *, cut=(), healed_in=0, upgraded_in=None):
+    """The honest nodes' mean at the end.
+
+    Before the round `healed_in`, the nodes of `cut` hear only each other. In the round `upgraded_in`, all continue
+    from checkpoints of release 1.
+    """
     topology = parse_topology(document, REPOSITORY / "experiments/beyond/net.json")
     training, ((inputs, labels), (test_inputs, test_labels)) = topology.training, mnist()
     shards, luck = deal(topology, labels), np.random.default_rng(topology.seed)
@@ -60,11 +69,14 @@ def accuracy(document, *, cut=(), healed_in=0):
     models = {id: Model([topology.seed, at * (training.init == "independent")]) for at, id in enumerate(shards)}
     nodes = {id: Averaging(topology, id, models[id], len(shards[id])) for id in shards}
     published = {}
-    for node in nodes.values():
-        node.begin()
     for round in range(1, training.rounds + 1):
         adapted = {}
+        if round == upgraded_in:
+            for id, old in nodes.items():
+                nodes[id] = Averaging(topology, id, models[id], len(shards[id]))
+                nodes[id].load_state_dict(as_released(old))
         for id, node in nodes.items():
+            node.begin()
             steps = training.local_steps or -(-len(shards[id]) // (training.batch_size * training.rounds_per_epoch))
             is_whole = len(shards[id]) <= training.batch_size
             for batch in [shards[id]] * steps if is_whole else luck.choice(shards[id], (steps, training.batch_size)):

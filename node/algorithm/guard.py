@@ -51,7 +51,7 @@ class Record:
         works_more = work >= max(_CLEARLY_MORE, self.pace / factor)
         paces = self.pace, seen.pace or 1
         is_carried_off = min(paces) > _CLEARLY_MORE and seen.far > factor * max(paces)
-        is_plausible = self.agreement > _AGREEING or seen.far < factor**3 or seen.is_similar
+        is_plausible = self.agreement > _AGREEING or seen.is_similar
         return (works_more or is_carried_off) and is_plausible
 
 
@@ -99,11 +99,16 @@ class Guard:
         trackers = {"weights": self._weights.state_dict(), "buffers": self._buffers.state_dict()}
         return {"trainable": self._trainable, "records": records} | trackers
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._records |= {node: Record(**record) for node, record in state["records"].items()}
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """A checkpoint of release 1 has no state for the guard, which then meets its neighbours in mid-run."""
+        if state:
+            self._records |= {node: Record(**record) for node, record in state["records"].items()}
+            self._weights.load_state_dict(state["weights"])
+            self._buffers.load_state_dict(state["buffers"])
         # Once more layers are shared, the last round's models cannot be compared with this round's.
-        self._weights.load_state_dict(state["weights"] | ({} if state["trainable"] == self._trainable else {"last": {}}))
-        self._buffers.load_state_dict(state["buffers"])
+        if not state or state["trainable"] != self._trainable:
+            self._weights.lose_sight()
+            self._buffers.lose_sight()
 
     def _towards(self, own: Tensor, other: Tensor, weights: float, buffers: float) -> Tensor:
         """The point at those shares of the way from `own` to `other`."""

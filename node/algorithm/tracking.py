@@ -47,17 +47,15 @@ class Tracker:
         self._factor, self.part = factor, part
         self._reach = dict.fromkeys(neighbours, 0.0)
         """How far from the node each neighbour may have come by honest steps."""
-        self._path = 0.0
-        """How far the node has moved, summed over the rounds."""
-        self._last: dict[str, Tensor] = {}
-        """The last round's models, folded, so that this does not grow with the model."""
+        self._last: dict[str, Tensor] | None = None
+        """The last round's models, folded, so that this does not grow with the model. None before the first round."""
 
     def look(self, w: Tensor, own: Contribution, others: Sequence[Contribution]) -> dict[str, Sighting]:
         """`w` is the node's model as the round began."""
         w, psi, models = w[self.part], own.psi[self.part], {each.node: each.psi[self.part] for each in others}
         now = {node: folded(each) for node, each in (models | {own.node: psi}).items()}
         # Before a node has moved at all, its model stands for everyone's.
-        last = self._last or dict.fromkeys([own.node] if self._path else now, folded(w))
+        last = self._last or dict.fromkeys(now if self._last is None else [own.node], folded(w))
         self._last, paces = now, {node: length(each - last[node]) for node, each in now.items() if node in last}
         own_pace = paces.pop(own.node)
         self._move(own_pace, heard=models)
@@ -82,7 +80,7 @@ class Tracker:
     def follow(self, node: str, seen: Sighting, is_ahead: bool) -> float:
         """The share of the way to a neighbour that counts. A leap is followed by degrees, and a wild one not at all."""
         allowed = seen.distance if is_ahead else min(seen.distance, self._reach[node] + self._factor * seen.usual)
-        if seen.distance == math.inf or seen.distance > max(allowed, min(self._path, seen.own_length)):
+        if seen.distance == math.inf or seen.distance > max(allowed, seen.own_length):
             return 0
         self._reach[node] = allowed
         return allowed / seen.distance if seen.distance else 1
@@ -91,19 +89,22 @@ class Tracker:
         """The node gives up its stale model. Returns those who are about as near to it as the median one."""
         distances = [length(each.psi[self.part] - stale[self.part]) for each in heard]
         usual = max(median_low(distances), _rounding(length(stale[self.part])))
-        self._last = {}
+        self.lose_sight()
         self._move(usual, heard=())
         return [each for each, distance in zip(heard, distances, strict=True) if distance <= self._factor * usual]
 
+    def lose_sight(self) -> None:
+        """The next round measures no pace, since there is nothing to compare its models with."""
+        self._last = {}
+
     def state_dict(self) -> dict[str, Any]:
-        return {"reach": dict(self._reach), "path": self._path, "last": self._last}
+        return {"reach": dict(self._reach), "last": self._last}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._reach, self._path, self._last = self._reach | state["reach"], state["path"], state["last"]
+        self._reach, self._last = self._reach | state["reach"], state["last"]
 
     def _move(self, distance: float, heard: Collection[str]) -> None:
         """Those whom the node does not hear may be going another way, and faster."""
-        self._path += distance
         for node in self._reach.keys() - heard:
             self._reach[node] += self._factor**2 * distance
 
