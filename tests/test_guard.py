@@ -1,65 +1,188 @@
 import runpy
 import shutil
 from dataclasses import replace
-from itertools import combinations
+from functools import cache
+from itertools import combinations, pairwise
 
 import pytest
 import torch
-from support import REPOSITORY, tiny
+from one_process import accuracy
+from support import REPOSITORY, tiny, wait_for
+from torch import nn
 
 from difffl.node.algorithm.guard import Guard
 from difffl.node.algorithm.weights import Contribution, angles
+from difffl.node.averaging import Averaging
+from difffl.node.topology.reading import parse_topology
+from difffl.node.unfreezing import widened
 
-GUARD = Guard(factor=3, trainable=1)
-EVERYONE = [list(pair) for pair in combinations(range(1, 6), 2)]
+LIES = ["backwards", "noise", "constant", "inflated"]
+
+
+def complete(ids):
+    return [list(pair) for pair in combinations(ids, 2)]
+
+
+def ring(ids):
+    return [list(pair) for pair in pairwise(ids + ids[0])]
+
+
+def groups(one, other):
+    return [{"id": id, "classes": list(range(5) if id in one else range(5, 10))} for id in one + other]
+
+
+def sizes(large, small):
+    return [{"id": id, "samples": large if id == "a" else small} for id in "abcde"]
+
+
+def network(nodes, edges, strategy, **training):
+    data = {"split": "iid", "samples": 200}
+    return {"nodes": nodes, "edges": edges, "algorithm": {"strategy": strategy}, "data": data, "training": training}
+
+
+def guarded(document, **keys):
+    return document | {"algorithm": document["algorithm"] | {"guard": True} | keys}
+
+
+EVERYONE = complete(range(1, 6))
+BRIDGED = [*complete("abc"), *complete("def"), ["c", "d"]]
+TWO_GROUPS = network(groups("ab", "cd"), ring("abcd"), "corrected", epochs=12, step_size=0.05)
+HALVES = network(groups("abc", "def"), BRIDGED, "corrected", epochs=16, step_size=0.05)
+HONEST = {
+    "two groups": (TWO_GROUPS, {}),
+    "a minority": (network(groups("ab", "cde"), complete("abcde"), "corrected", epochs=8, step_size=0.05), {}),
+    "a large site": (network(sizes(6000, 60), complete("abcde"), "diffusion", epochs=4), {}),
+    "a large site on a ring": (network(sizes(6000, 60), ring("abcde"), "corrected", epochs=6), {}),
+    "a large site behind a small one": (
+        network(sizes(12000, 20), [["a", "b"], *complete("bcde")], "diffusion", epochs=3),
+        {},
+    ),
+    "halves that were cut apart": (HALVES, {"cut": "abc", "healed_in": 36}),
+    "two groups that continue from release 1": (HALVES, {"upgraded_in": 6}),
+    "halves that continue from release 1 as they meet": (HALVES, {"cut": "abc", "healed_in": 36, "upgraded_in": 36}),
+}
+BATCHES = {
+    "small": network(list("abcde"), complete("abcde"), "corrected", epochs=8, step_size=0.1),
+    "full": network(list("abcde"), complete("abcde"), "diffusion", epochs=12, step_size=0.3, batch_size=200),
+}
+
+
+@pytest.mark.parametrize(("document", "events"), HONEST.values(), ids=HONEST)
+def test_an_honest_network_ends_within_two_points_of_one_without_the_guard(document, events):
+    without = accuracy(document, **events)
+    assert without > 0.7  # Either group alone stays below 0.52.
+    assert accuracy(guarded(document), **events) > without - 0.02
+
+
+@cache
+def clean(batches):
+    return accuracy(BATCHES[batches])
+
+
+@pytest.mark.parametrize("batches", BATCHES)
+@pytest.mark.parametrize("lie", LIES)
+def test_a_liar_costs_at_most_one_point(lie, batches):
+    assert clean(batches) > 0.75
+    assert accuracy(guarded(BATCHES[batches], liars=["e"], lie=f"lies.py:{lie}")) > clean(batches) - 0.01
+
+
+@pytest.mark.parametrize(
+    "told", ["psi=torch.zeros_like(true.psi)", "psi=true.psi + torch.randn_like(true.psi) / 4, samples=20_000"]
+)
+def test_a_model_that_stands_still_or_noise_that_claims_to_be_work_costs_at_most_one_point(told, tmp_path):
+    code = f"import torch\nfrom dataclasses import replace\ndef lie(true):\n    return replace(true, {told})\n"
+    (file := tmp_path / f"lie{len(told)}.py").write_text(code)
+    assert accuracy(guarded(BATCHES["small"], liars=["e"], lie=f"{file}:lie")) > clean("small") - 0.01
 
 
 def at(*places):
-    """The first is our own. A place is a parameter, or a parameter and a buffer."""
+    """The first is our own. A place is a parameter, or a parameter and a buffer. All have come from 0."""
     return [
         Contribution(str(node), 100, 0.1, torch.tensor(place, dtype=torch.float32).view(-1), torch.tensor([1.0, 0]))
         for node, place in enumerate(places)
     ]
 
 
-def passed(heard):
-    return "".join(each.node for each in GUARD.screen(heard[0], heard))
+def screened(heard):
+    guard = Guard(factor=3, trainable=1, neighbours=[each.node for each in heard[1:]])
+    return guard.screen(torch.zeros_like(heard[0].psi), heard[0], heard)
 
 
 @pytest.mark.parametrize(
     ("places", "expected"),
     [
-        ([0, 1, -1.5, 4.5], "0123"),
-        ([0, 1, -1.5, 4.6], "012"),
-        ([0, 1, 3.1], "01"),
-        ([0, 1e9], "01"),
-        ([0, 1, 1, 9, 9], "01234"),
-        ([0, 1, 1, 1, 1e18, -1e18], "0123"),
-        ([1000, 1000, 1000, 1000.0001], "0123"),
-        ([(0, 0), (1, 500), (1, 400), (9, 450)], "012"),
-        ([(0, 0), (1, 1), (1, 1), (1, 9)], "012"),
-        ([(0, 0), (1, 9), (9, 1)], "01"),
+        ([1, 1, -1, 2.9], "0123"),
+        ([1, 1, -1, -3.1], "012"),
+        ([1, 1, -9], "01"),
+        ([1, 1, 1, 0], "012"),
+        ([9, 1, 1, -9], "0123"),
+        ([1, 1, 1, 1, 1e18, -1e18], "0123"),
+        pytest.param([1, 1, 1, 3e38], "012", marks=pytest.mark.filterwarnings("ignore:overflow")),
+        ([(1, 500), (1, 500), (1, 400), (-9, 450)], "012"),
     ],
 )
-def test_who_is_left_out(places, expected):
-    assert passed(at(*places)) == expected
+def test_who_is_left_out_in_the_first_round(places, expected):
+    assert "".join(each.node for each in screened(at(*places))) == expected
 
 
-def test_a_claimed_sample_count_buys_no_more_than_the_median():
-    own, honest, small, liar = at(0, 1, 1, 1)
-    heard = [own := replace(own, samples=5000), honest, replace(small, samples=7), replace(liar, samples=10**9)]
-    assert [each.samples for each in GUARD.screen(own, heard)] == [5000, 100, 7, 100]
+def test_wild_buffers_are_replaced_by_the_nodes_own():
+    assert screened(at((1, 1), (1, 1), (1, 1), (2, 1e6)))[-1].psi.tolist() == [2, 1]
+
+
+def test_a_neighbour_that_is_far_after_a_cut_is_followed_by_degrees():
+    guard, heard = Guard(factor=3, trainable=1, neighbours="123"), at(101, 101, 101, 121)
+    guard.load_state_dict(None)
+    assert guard.screen(torch.tensor([100.0]), heard[0], heard)[-1].psi.item() == pytest.approx(101 + 3 * 1)
+
+
+def test_a_claimed_sample_count_buys_no_more_than_the_movement_bears_out():
+    claims = [100, 100, 7, 100, 5000, 10**9]
+    heard = [replace(each, samples=claim) for each, claim in zip(at(*[1] * 6), claims, strict=True)]
+    assert [each.samples for each in screened(heard)] == [100, 100, 7, 100, 3 * 100]
 
 
 @pytest.mark.parametrize(("step_size", "length"), [(1e-300, 1), (0.1, 1e12)])
 def test_a_tiny_step_size_or_a_huge_update_does_not_take_over_the_gradient(step_size, length):
-    *honest, liar = at(0, 1, 1, 1, 1)
+    *honest, liar = at(1, 1, 1, 1, 1)
     heard = [*honest, replace(liar, step_size=step_size, delta=torch.tensor([-float(length), 0]))]
     assert angles(heard)[0] > 3
-    assert angles(GUARD.screen(heard[0], heard))[0] < 0.01
+    assert len(kept := screened(heard)) == 5
+    assert angles(kept)[0] < 0.01
 
 
-@pytest.mark.parametrize("lie", ["backwards", "noise", "constant", "inflated"])
+def test_a_node_that_catches_up_takes_no_far_model():
+    kept = Guard(factor=3, trainable=1, neighbours="0123").screen_for_catching_up(torch.zeros(1), at(5, 6, 18, 19))
+    assert [each.node for each in kept] == ["0", "1", "2"]
+
+
+def test_a_liar_stays_out_when_a_layer_is_unfrozen():
+    """At first only BatchNorm trains, so there are as many buffers as parameters, and their vectors look alike."""
+    topology = parse_topology(tiny(5, EVERYONE, algorithm={"guard": True}), REPOSITORY / "tests/tasks/net.json")
+    torch.manual_seed(0)
+    models = {id: nn.Sequential(nn.Linear(3, 4).requires_grad_(False), nn.BatchNorm1d(4)) for id in "12345"}
+    for model in models.values():
+        model.load_state_dict(models["1"].state_dict())
+    nodes = {id: Averaging(topology, id, model, 10) for id, model in models.items()}
+    for round in range(1, 7):
+        adapted = {}
+        for id, model in models.items():
+            nodes[id].begin()
+            model[0].requires_grad_(round >= 4)
+            for each in filter(lambda each: each.requires_grad, model.parameters()):
+                each.data += torch.randn_like(each) * (0.2 if id == "5" else 0.01)
+            if round == 4:
+                old = nodes[id].state
+                saved = widened(nodes[id].state_dict(), old, new := old.with_roles(old.present_roles()))
+                nodes[id] = Averaging(topology, id, model, 10, new)
+                nodes[id].load_state_dict(saved)
+            adapted[id] = nodes[id].adapted(round, 0.1, None)
+        for id, node in nodes.items():
+            left_out = node.combine(adapted[id], {other: adapted[other].published for other in nodes if other != id})
+            assert left_out == ([] if id == "5" else ["5"])
+    assert nodes["1"].state.trainable_count == 8 + 16
+
+
+@pytest.mark.parametrize("lie", LIES)
 def test_the_shipped_lies_take_a_model_with_buffers(lie):
     true = Contribution("1", 100, 0.1, psi=torch.arange(5.0), delta=torch.ones(3))
     told = runpy.run_path(REPOSITORY / "experiments/beyond/lies.py")[lie](true)
@@ -90,6 +213,7 @@ def test_one_liar_ruins_the_network_unless_the_guard_is_on(site):
     assert site.result()["status"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "codec"), [("consensus", "none"), ("corrected", "int4")])
 def test_the_guard_works_with_the_other_methods(site, strategy, codec):
     lying(site, "constant", strategy=strategy, guard=True)
@@ -97,6 +221,21 @@ def test_the_guard_works_with_the_other_methods(site, strategy, codec):
     assert site.result()["accuracy"] > 0.85
     assert site.metrics(1)[-1]["left_out"] == {"5": 40}
     assert "5" not in site.metrics(1)[-1]["weights"]
+
+
+def test_a_guarded_run_that_is_stopped_ends_with_the_bytes_of_one_never_stopped(site):
+    lying(site, "backwards", guard=True)
+    site.hold(1, 15)
+    launch = site.start_launch()
+    site.reaches(1, 15)
+    launch.press_ctrl_c()
+    wait_for(lambda: not (site / "run/nodes/2/pid").exists(), "node 2 to stop")
+    site.release(1, 15)
+    launch.wait(130)
+    site.launch()
+    site.launch(out="straight")
+    assert site.models() == site.models("straight")
+    assert site.metrics(1)[-1]["left_out"] == site.metrics(1, "straight")[-1]["left_out"] != {}
 
 
 def test_a_lie_that_returns_nonsense_is_named(site):

@@ -80,7 +80,8 @@ class Tracker:
     def follow(self, node: str, seen: Sighting, is_ahead: bool) -> float:
         """The share of the way to a neighbour that counts. A leap is followed by degrees, and a wild one not at all."""
         allowed = seen.distance if is_ahead else min(seen.distance, self._reach[node] + self._factor * seen.usual)
-        if seen.distance == math.inf or seen.distance > max(allowed, seen.own_length):
+        # Two models of one length are at most twice that length apart.
+        if seen.distance == math.inf or seen.distance > max(allowed, 2 * seen.own_length):
             return 0
         self._reach[node] = allowed
         return allowed / seen.distance if seen.distance else 1
