@@ -13,31 +13,31 @@ from typing import Any, Self, SupportsFloat
 import torch
 from torch import nn
 
-from difffl.node import unfreezing
-from difffl.node.attendance import Attendance
-from difffl.node.averaging import Averaging
+from difffl.node.aggregation import unfreezing
+from difffl.node.aggregation.aggregator import Aggregator
+from difffl.node.aggregation.attendance import Attendance
+from difffl.node.aggregation.shared_state import SharedState
+from difffl.node.aggregation.snapshots import layout_of
+from difffl.node.common.arrays import release_spare
+from difffl.node.config.identity import Identity, shared_identity
+from difffl.node.config.topology import Topology
+from difffl.node.config.topology_file import read_topology
 from difffl.node.errors import Failure, Mistake, listing
 from difffl.node.learning.models import is_sized_from_data
-from difffl.node.learning.shared_state import SharedState
-from difffl.node.link.exchange import Exchange, Outcome, Plan
-from difffl.node.link.frames import Assembler
-from difffl.node.link.messages import Snapshot
-from difffl.node.link.profile import DataProfile
-from difffl.node.link.shell import Shell
-from difffl.node.link.wiring import TcpWiring, Wiring
-from difffl.node.memory import release_spare
-from difffl.node.snapshots import layout_of
-from difffl.node.topology.identity import Identity, shared_identity
-from difffl.node.topology.reading import read_topology
-from difffl.node.topology.settings import Topology
+from difffl.node.link.protocol.exchange import Exchange, Outcome, Plan
+from difffl.node.link.protocol.frames import Assembler
+from difffl.node.link.protocol.messages import Snapshot
+from difffl.node.link.protocol.profile import DataProfile
+from difffl.node.link.zmq.io_thread import IOThread
+from difffl.node.link.zmq.transport import TcpTransport, Transport
 
 log = logging.getLogger(__name__)
 
 
-def terms(topology: Topology, state: SharedState) -> Identity:
+def handshake(topology: Topology, state: SharedState) -> Identity:
     """What neighbours must have in common."""
     agreed = shared_identity(topology)
-    if is_sized_from_data(topology) and not (topology.data.is_dealt or topology.data.labels):
+    if is_sized_from_data(topology) and not (topology.data.is_partitioned or topology.data.labels):
         # A site that lacks the highest class makes a smaller model, and the tensor's name would not say why.
         agreed["the model's size (if the classes differ, set data.labels)"] = str(unfreezing.state_of(state, "").count)
     return agreed | state.layout()
@@ -61,7 +61,7 @@ class Peer:
         samples: int,
         key: str | PathLike[str] | None = None,
         bind: str | None = None,
-        wiring: Wiring | None = None,
+        transport: Transport | None = None,
         profile: DataProfile | None = None,
     ) -> None:
         self.topology = topology = topology if isinstance(topology, Topology) else read_topology(Path(topology))
@@ -78,39 +78,39 @@ class Peer:
         """Called every so often during a wait, which it may end by raising."""
 
         self._neighbours = topology.neighbours(self.id)
-        if self._neighbours and not wiring:
-            wiring = TcpWiring.for_node(topology, self.id, Path(key) if key else None, bind)
-        self._wiring, self._profile = wiring, profile or DataProfile()
-        self._shell: Shell | None = None
+        if self._neighbours and not transport:
+            transport = TcpTransport.for_node(topology, self.id, Path(key) if key else None, bind)
+        self._transport, self._profile = transport, profile or DataProfile()
+        self._io: IOThread | None = None
         self._is_open = False
         self._broken_by: str | None = None
         """What ended an exchange halfway, after which the link and the model may be in different rounds."""
-        self._new_averaging = partial(Averaging, topology, self.id, model, int(samples))
-        self._averaging = self._new_averaging()
+        self._new_aggregator = partial(Aggregator, topology, self.id, model, int(samples))
+        self._aggregator = self._new_aggregator()
         self._previous: Snapshot | None = None
         self.bytes_before: Counter[str] = Counter()
 
     def __enter__(self) -> Self:
         """Waits for the neighbours, and catches up with them if they are ahead."""
-        self._averaging.begin()
+        self._aggregator.begin()
         if self._neighbours:
-            assert self._wiring
-            topology, agreed = self.topology, terms(self.topology, self._averaging.state)
-            size, is_launched = len(topology.nodes), self._wiring.is_launched
+            assert self._transport
+            topology, agreed = self.topology, handshake(self.topology, self._aggregator.state)
+            size, is_launched = len(topology.nodes), self._transport.is_launched
             plan = Plan(self._neighbours, agreed, self.rounds, topology.link, size, self._profile, is_launched)
             self._exchange = Exchange(plan, self.round, self._previous, now=0)
-            self._shell = Shell(topology, self.id, self._wiring, self._exchange, self._new_assembler)
+            self._io = IOThread(topology, self.id, self._transport, self._exchange, self._new_assembler)
             try:
-                self._adopt_if_behind(self._shell.wait(self.pause))
+                self._catch_up_if_behind(self._io.wait(self.pause))
             except BaseException:
-                self._shell.close()
+                self._io.close()
                 raise
         self._is_open, self._broken_by = True, None
         return self
 
     def after_step(self, steps: int) -> None:
         """Call after each of a round's `steps` local steps. Only the strategy `corrected` needs it."""
-        if steering := self._averaging.steering:
+        if steering := self._aggregator.steering:
             steering.after_step(steps)
 
     def exchange(self, step_size: float | None = None) -> int:
@@ -125,22 +125,22 @@ class Peer:
         if self._broken_by:
             raise Failure(f"an earlier exchange failed ({self._broken_by}); leave the `with` block, and enter it again")
         step_size = self.topology.step_size(self.id) if step_size is None else float(step_size)
-        if self._shell:
-            self._share(self._averaging.state.present_roles())
-        roles = unfreezing.label(self._averaging.state)
+        if self._io:
+            self._share(self._aggregator.state.present_roles())
+        roles = unfreezing.label(self._aggregator.state)
         base = self._previous if self._previous and self._previous.roles == roles else None
-        adapted, outcome = self._averaging.adapted(self.round, step_size, base), Outcome(self.round + 1)
+        adapted, outcome = self._aggregator.adapted(self.round, step_size, base), Outcome(self.round + 1)
         del base  # Combining needs its memory.
         try:
-            if self._shell:
+            if self._io:
                 published = replace(adapted.published, roles=roles)
-                self._shell.tell(partial(self._exchange.publish, published))
-                outcome = self._shell.wait(self.pause)
-                if not outcome.is_adoption:
-                    unfreezing.require_same_unfrozen(self._averaging.state, outcome.heard)
+                self._io.tell(partial(self._exchange.publish, published))
+                outcome = self._io.wait(self.pause)
+                if not outcome.is_catching_up:
+                    unfreezing.require_same_unfrozen(self._aggregator.state, outcome.heard)
                 self._previous = published
-            if not self._adopt_if_behind(outcome):
-                self._close_round(outcome, left_out=self._averaging.combine(adapted, outcome.heard))
+            if not self._catch_up_if_behind(outcome):
+                self._close_round(outcome, left_out=self._aggregator.combine(adapted, outcome.heard))
         except BaseException as error:
             self._broken_by = str(error) or type(error).__name__
             raise
@@ -154,31 +154,31 @@ class Peer:
         if error_type is None and self.attendance.is_unlearned:
             text = "its data was not learned: no neighbour combined its model in %d of %d rounds"
             log.warning(text, self.attendance.unlearned_rounds, self.round - 1)
-        if not (shell := self._shell):
+        if not (io := self._io):
             return
         try:
             if error_type is None and self.round > self.rounds:
-                shell.tell(self._exchange.leave)
-                shell.wait(self.pause)
+                io.tell(self._exchange.leave)
+                io.wait(self.pause)
         finally:
-            shell.close(lingers=error_type is Mistake)  # Our last snapshot shows the neighbours the same mistake.
-            self.bytes_before, self._shell = Counter(self.bytes_sent), None
+            io.close(lingers=error_type is Mistake)  # Our last snapshot shows the neighbours the same mistake.
+            self.bytes_before, self._io = Counter(self.bytes_sent), None
             release_spare()
 
     @property
     def weights(self) -> dict[str, float]:
         """The last round's a_l."""
-        return self._averaging.weights
+        return self._aggregator.weights
 
     @property
     def bytes_sent(self) -> dict[str, int]:
         """The running total on each link."""
-        return dict(self.bytes_before + Counter(self._shell.bytes_sent if self._shell else {}))
+        return dict(self.bytes_before + Counter(self._io.bytes_sent if self._io else {}))
 
     @property
     def last_rounds(self) -> dict[str, int]:
         """The round with which each neighbour's own file ends the run, once it has said so."""
-        neighbours = self._exchange.neighbours if self._shell else {}
+        neighbours = self._exchange.neighbours if self._io else {}
         return {id: hello.rounds for id, each in neighbours.items() if (hello := each.hello)}
 
     def show(self, accuracy: SupportsFloat | None) -> None:
@@ -188,15 +188,15 @@ class Peer:
             shown = float(number) if number is not None and math.isfinite(number) else None
         except (TypeError, ValueError, RuntimeError, OverflowError):
             raise Mistake(f"peer.show takes one number or None, not {accuracy!r:.80}") from None
-        if self._shell:
-            self._shell.accuracy = shown
+        if self._io:
+            self._io.accuracy = shown
 
     def state_dict(self) -> dict[str, Any]:
         """What to save beside the model, to continue exactly where this peer is."""
         previous = self._previous
-        return self._averaging.state_dict() | {
+        return self._aggregator.state_dict() | {
             "round": self.round,
-            "shared": self._averaging.state.state_dict(),
+            "shared": self._aggregator.state.state_dict(),
             "previous": previous and vars(previous) | {"numbers": torch.from_numpy(previous.numbers), "change": None},
             "attendance": self.attendance.state_dict(),
             "bytes_sent": self.bytes_sent,
@@ -204,46 +204,46 @@ class Peer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it before opening the peer."""
-        shared = self._averaging.state
+        shared = self._aggregator.state
         if "shared" in state and (restored := shared.restored(state["shared"])) is not shared:
-            self._averaging = self._new_averaging(restored)
-        self._averaging.load_state_dict(state)
+            self._aggregator = self._new_aggregator(restored)
+        self._aggregator.load_state_dict(state)
         self.round, previous = state["round"], state["previous"]
         self._previous = previous and Snapshot(**previous | {"numbers": previous["numbers"].numpy()})
         self.attendance, self.bytes_before = Attendance(**state["attendance"]), Counter(state["bytes_sent"])
 
     def _new_assembler(self) -> Assembler:
-        layout, state = self._averaging.layout, self._averaging.state
+        layout, state = self._aggregator.layout, self._aggregator.state
         return Assembler(
             layout, lambda roles: layout_of(self.topology, unfreezing.state_of(state, roles), bool(layout.delta))
         )
 
     def _share(self, roles: str) -> None:
-        if roles != (old := self._averaging.state).roles:
+        if roles != (old := self._aggregator.state).roles:
             new = old.with_roles(roles)
-            saved = unfreezing.widened(self._averaging.state_dict(), old, new)
-            self._averaging = self._new_averaging(new)
-            self._averaging.load_state_dict(saved)
+            saved = unfreezing.widened(self._aggregator.state_dict(), old, new)
+            self._aggregator = self._new_aggregator(new)
+            self._aggregator.load_state_dict(saved)
             log.info("from round %d on, %s are averaged too", self.round, listing(new.unfrozen(roles), 4))
 
-    def _adopt_if_behind(self, outcome: Outcome) -> bool:
-        self.has_jumped = outcome.is_adoption
-        if outcome.is_adoption:
+    def _catch_up_if_behind(self, outcome: Outcome) -> bool:
+        self.has_jumped = outcome.is_catching_up
+        if outcome.is_catching_up:
             # It may have missed the round in which the others unfroze a layer. "u" sorts after "f".
-            labels = [self._averaging.state.roles, *(each.roles for each in outcome.heard.values() if each.roles)]
+            labels = [self._aggregator.state.roles, *(each.roles for each in outcome.heard.values() if each.roles)]
             self._share("".join(map(max, zip(*labels, strict=True))))
-            unfreezing.require_same_unfrozen(self._averaging.state, outcome.heard)
-            adopted, left_out = outcome.next_round - 1, self._averaging.adopt(outcome.heard)
+            unfreezing.require_same_unfrozen(self._aggregator.state, outcome.heard)
+            adopted, left_out = outcome.next_round - 1, self._aggregator.catch_up(outcome.heard)
             log.warning(
                 "caught up from round %d to %d with the model of %s", self.round, adopted, listing(self.weights)
             )
             self._close_round(outcome, left_out, skipped=outcome.next_round - self.round)
             self._previous = None
-        return outcome.is_adoption
+        return outcome.is_catching_up
 
     def _close_round(self, outcome: Outcome, left_out: list[str], skipped: int = 0) -> None:
         closed, self.round = outcome.next_round - 1, outcome.next_round
         self.attendance.note(closed, outcome.missing, left_out, skipped)
         self.attendance.note_unlearned(outcome.unlearned)
-        if left_out and self._shell:
-            self._shell.tell(lambda now: self._exchange.distrust(closed, left_out))
+        if left_out and self._io:
+            self._io.tell(lambda now: self._exchange.distrust(closed, left_out))

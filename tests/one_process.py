@@ -1,4 +1,4 @@
-"""A whole network in one process: the real Averaging, with a small model on MNIST at 7 by 7 pixels."""
+"""A whole network in one process: the real Aggregator, with a small model on MNIST at 7 by 7 pixels."""
 
 from functools import cache
 
@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from support import REPOSITORY
 
-from difffl.node.averaging import Averaging
-from difffl.node.data.idx import idx_files, idx_pool
+from difffl.node.aggregation.aggregator import Aggregator
+from difffl.node.config.topology_file import parse_topology
+from difffl.node.data.formats.idx import idx_files, idx_pool
 from difffl.node.data.mnist import FOLDER
-from difffl.node.data.splits import deal
-from difffl.node.topology.reading import parse_topology
+from difffl.node.data.partitions import partition
 
 PIXELS, HIDDEN, CLASSES = 49, 32, 10
 
@@ -64,22 +64,22 @@ def accuracy(document, *, cut=(), healed_in=0, upgraded_in=None):
     """
     topology = parse_topology(document, REPOSITORY / "experiments/beyond/net.json")
     training, ((inputs, labels), (test_inputs, test_labels)) = topology.training, mnist()
-    shards, luck = deal(topology, labels), np.random.default_rng(topology.seed)
+    shards, rng = partition(topology, labels), np.random.default_rng(topology.seed)
     torch.manual_seed(topology.seed)
     models = {id: Model([topology.seed, at * (training.init == "independent")]) for at, id in enumerate(shards)}
-    nodes = {id: Averaging(topology, id, models[id], len(shards[id])) for id in shards}
+    nodes = {id: Aggregator(topology, id, models[id], len(shards[id])) for id in shards}
     published = {}
     for round in range(1, training.rounds + 1):
         adapted = {}
         if round == upgraded_in:
             for id, old in nodes.items():
-                nodes[id] = Averaging(topology, id, models[id], len(shards[id]))
+                nodes[id] = Aggregator(topology, id, models[id], len(shards[id]))
                 nodes[id].load_state_dict(as_released(old))
         for id, node in nodes.items():
             node.begin()
             steps = training.local_steps or -(-len(shards[id]) // (training.batch_size * training.rounds_per_epoch))
             is_whole = len(shards[id]) <= training.batch_size
-            for batch in [shards[id]] * steps if is_whole else luck.choice(shards[id], (steps, training.batch_size)):
+            for batch in [shards[id]] * steps if is_whole else rng.choice(shards[id], (steps, training.batch_size)):
                 models[id].step(inputs[batch], labels[batch], topology.step_size(id))
                 if node.steering:
                     node.steering.after_step(steps)

@@ -4,11 +4,11 @@ import json
 import random
 from pathlib import Path
 
+from difffl.node.config.identity import shared_identity
+from difffl.node.config.topology_file import parse_topology
 from difffl.node.storage.folder import NodeFolder, write_topology
 from difffl.node.storage.metrics import Line
 from difffl.node.storage.record import Record
-from difffl.node.topology.identity import shared_identity
-from difffl.node.topology.reading import parse_topology
 
 
 def write_run(folder, nodes, edges=None, *, reached=None, scores=None, has_copies=True, **sections):
@@ -49,7 +49,7 @@ def write_run(folder, nodes, edges=None, *, reached=None, scores=None, has_copie
             status="finished" if reached == training.epochs else "interrupted",
             rounds=reached * training.rounds_per_epoch,
             samples=600,
-            classes={place % 10: 400, (place + 3) % 10: 200} if topology.data.is_dealt else None,
+            classes={place % 10: 400, (place + 3) % 10: 200} if topology.data.is_partitioned else None,
         )
         (own / "status.json").write_text(record.model_dump_json(), encoding="utf-8")
         if has_copies:

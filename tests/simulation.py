@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from difffl.node.config.sections import Link
 from difffl.node.errors import Mistake, Stranded
-from difffl.node.link.exchange import Exchange, Phase, Plan
-from difffl.node.link.messages import Hello, Snapshot
-from difffl.node.topology.sections import Link
+from difffl.node.link.protocol.exchange import Exchange, Phase, Plan
+from difffl.node.link.protocol.messages import Hello, Snapshot
 
 # A deadline this long never ends a wait, so a deadlock cannot hide behind it.
 LIMITS = Link(timeout=8, join_timeout=150, deadline=10**7)
@@ -45,12 +45,12 @@ class Process:
 class Simulation:
     def __init__(self, graph, rounds, seed=0, limits=LIMITS):
         self.graph = {str(node): [str(other) for other in graph[node]] for node in graph}
-        self.rounds, self.limits, self.luck = rounds, limits, random.Random(seed)
+        self.rounds, self.limits, self.rng = rounds, limits, random.Random(seed)
         self.now, self._events, self._order = 0.0, [], itertools.count()
         self.work = dict.fromkeys(self.graph, 0.3)
         """Each node's longest round."""
         self.delay = 0.1
-        self.terms = {}
+        self.handshake = {}
         """The handshake of each node whose settings differ."""
         self.cuts = []
         self.narrow = []
@@ -84,7 +84,7 @@ class Simulation:
         for id in ids or self.graph:
             if id not in dict(self.alive) and id not in self.endings:
                 round, previous = self.checkpoints.get(id, (1, None))
-                plan = Plan(self.graph[id], self.terms.get(id, {}), self.rounds, self.limits, len(self.graph))
+                plan = Plan(self.graph[id], self.handshake.get(id, {}), self.rounds, self.limits, len(self.graph))
                 self.processes[id] = Process(id, Exchange(plan, round, previous, self.now), previous)
                 self.lives.append(self.processes[id])
                 self._tick(self.processes[id])
@@ -105,11 +105,11 @@ class Simulation:
 
     def lose_connection(self, id):
         if (process := self.processes.get(id)) and process.incoming:
-            self.luck.choice(list(process.incoming.values())).is_broken = True
+            self.rng.choice(list(process.incoming.values())).is_broken = True
 
     def garble(self, id):
         if (process := self.processes.get(id)) and process.is_alive:
-            process.exchange.garbled(self.luck.choice(self.graph[id]), None, "noise")
+            process.exchange.garbled(self.rng.choice(self.graph[id]), None, "noise")
 
     # The shell and the training loop.
 
@@ -124,7 +124,7 @@ class Simulation:
                 connection.is_broken = True
             if (publisher := self.processes.get(other)) and publisher.is_alive:
                 connection = process.incoming[other] = Connection(publisher, process, self.now)
-                self.at(self.now + self.luck.uniform(0, self.delay), self._subscribe, connection)
+                self.at(self.now + self.rng.uniform(0, self.delay), self._subscribe, connection)
         self._advance(process)
         self.at(self.now + TURN, self._tick, process)
 
@@ -164,7 +164,7 @@ class Simulation:
                 connection.is_clogged |= (process.id, message.to) in self.narrow
             if connection.is_clogged:
                 continue
-            connection.free_at = max(connection.free_at, self.now + self.luck.uniform(0, self.delay))
+            connection.free_at = max(connection.free_at, self.now + self.rng.uniform(0, self.delay))
             self.at(connection.free_at, self._deliver, connection, message)
         if not outcome:
             return
@@ -174,8 +174,8 @@ class Simulation:
         if outcome.heard or outcome.missing:
             process.outcomes.append(outcome)
             self.history[process.id].append(outcome)
-            process.previous = None if outcome.is_adoption else process.published
-        self.at(self.now + self.luck.uniform(0.5, 1) * self.work[process.id], self._finish_work, process)
+            process.previous = None if outcome.is_catching_up else process.published
+        self.at(self.now + self.rng.uniform(0.5, 1) * self.work[process.id], self._finish_work, process)
 
     def _finish_work(self, process):
         if not process.is_alive:

@@ -23,7 +23,7 @@ PATIENCE = 120
 # Commands are forked from a process that has imported torch, which would otherwise take most of the suite's time.
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["difffl.launcher.local", "difffl.launcher.checking", "psutil", "pytest", "torch._dynamo"]
+    ["difffl.launcher.backends.local.backend", "difffl.launcher.tools.checking", "psutil", "pytest", "torch._dynamo"]
 )
 
 

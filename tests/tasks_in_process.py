@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch.utils.data import TensorDataset
 
+from difffl.node.config.topology_file import parse_topology
 from difffl.node.data.sources import Source
 from difffl.node.learning.dry_run import build_task
+from difffl.node.learning.evaluator import Evaluator
 from difffl.node.learning.learner import Learner
-from difffl.node.learning.testing import Tester
-from difffl.node.topology.reading import parse_topology
 
 given = sys.modules[__name__]
 
@@ -50,7 +50,7 @@ class Alone:
         return self
 
     def scores(self):
-        return Tester(self.topology, self.task).test(lambda: None)
+        return Evaluator(self.topology, self.task).test(lambda: None)
 
     def outputs(self, inputs):
         with torch.no_grad():

@@ -96,7 +96,7 @@ def test_a_long_model_gets_the_angles_and_the_sum_of_float64():
 
 def test_an_inner_product_does_not_depend_on_the_threads_of_the_blas():
     script = (
-        "import numpy; from difffl.node.products import inner;"
+        "import numpy; from difffl.node.common.arrays import inner;"
         "print([inner(*pair) for pair in numpy.random.RandomState(0).randn(8, 2, 100_003)])"
     )
     environments = [os.environ | {"OPENBLAS_NUM_THREADS": count, "MKL_NUM_THREADS": count} for count in "12"]

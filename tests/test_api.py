@@ -14,7 +14,7 @@ from tasks import tiny as task
 from torch import nn
 
 import difffl
-from difffl.launcher.fingerprint import fingerprint
+from difffl.launcher.api.fingerprint import fingerprint
 
 SCRIPT = """
 import difffl, networkx, tiny, torch

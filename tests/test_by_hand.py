@@ -8,7 +8,7 @@ import stat
 import pytest
 from support import free_port, tiny, wait_for
 
-from difffl.node.link.keys import Key
+from difffl.node.link.zmq.keys import Key
 
 
 def has_ipv6():
@@ -44,7 +44,7 @@ def test_any_order_gives_the_bytes_of_a_launch(site, order):
 
 
 def test_mnist_by_hand_gives_the_bytes_of_a_launch(site):
-    """Snapshots of this size come in pieces and without a copy."""
+    """Snapshots of this size come in chunks and without a copy."""
     site.wire({"nodes": [1, 2, 3], "edges": [[1, 2], [2, 3]], "training": {"epochs": 1, "threads": 1}})
     for node in [site.start("difffl-node", "net.json", "--id", id) for id in "123"]:
         node.wait()

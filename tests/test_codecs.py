@@ -7,11 +7,11 @@ from hypothesis.extra.numpy import arrays
 from safetensors.numpy import load_file
 from support import tiny
 
-from difffl.node.link.codecs import CODECS
-from difffl.node.link.frames import Assembler, Garbled, LostBase, Piece, pieces
-from difffl.node.link.layout import Layout
-from difffl.node.link.messages import Snapshot
-from difffl.node.snapshots import as_sent
+from difffl.node.aggregation.snapshots import as_sent
+from difffl.node.link.protocol.codecs import CODECS
+from difffl.node.link.protocol.frames import Assembler, Chunk, Garbled, LostBase, chunks
+from difffl.node.link.protocol.layout import Layout
+from difffl.node.link.protocol.messages import Snapshot
 
 LAYOUT = Layout(np.dtype("float32"), trainable=700, buffers=3, delta=70, codec=CODECS["int4"])
 floats = arrays(np.float32, st.integers(1, 700), elements=st.floats(-(2.0**60), 2.0**60, width=32))
@@ -36,14 +36,14 @@ def test_bf16_is_torchs():
 
 def rounds(count, layout=LAYOUT):
     """The exact snapshots, each with all of δ, and those that are sent."""
-    luck, sent = np.random.RandomState(0), None
+    rng, sent = np.random.RandomState(0), None
     for round in range(1, count + 1):
-        exact = Snapshot(round, 10, 0.1, luck.randn(700 + 3 + 700).astype(layout.dtype))
+        exact = Snapshot(round, 10, 0.1, rng.randn(700 + 3 + 700).astype(layout.dtype))
         yield exact, (sent := as_sent(exact, sent, layout, seed=0))
 
 
 def deliver(assembler, snapshot, held, shift=0):
-    *_, whole = (assembler.add(at, memoryview(bytes(shift) + data)[shift:]) for at, data in pieces(snapshot, 333, held))
+    *_, whole = (assembler.add(at, memoryview(bytes(shift) + data)[shift:]) for at, data in chunks(snapshot, 333, held))
     return whole
 
 
@@ -55,7 +55,7 @@ def test_a_neighbour_holds_the_senders_copy_to_the_bit_whenever_it_joined(codec,
     for joined in range(6):
         assembler, held = Assembler(layout), None
         for exact, sent in history[joined:]:
-            assert {piece.base for piece, _ in pieces(sent, 333, held)} == {held}
+            assert {chunk.base for chunk, _ in chunks(sent, 333, held)} == {held}
             assert deliver(assembler, sent, held, shift=joined).numbers.tobytes() == sent.numbers.tobytes()
             assert sent.numbers[700:703].tolist() == exact.numbers[700:703].tolist()
             held = sent.round
@@ -91,7 +91,7 @@ def test_any_change_ends_as_sound_numbers_or_as_garbled(data):
     assembler = Assembler(LAYOUT)
     deliver(assembler, next(rounds(1))[1], None)
     try:
-        snapshot = assembler.add(Piece(2, 10, 0.1, 0, len(data), base=1), data)
+        snapshot = assembler.add(Chunk(2, 10, 0.1, 0, len(data), base=1), data)
     except Garbled:
         return
     assert np.isfinite(snapshot.numbers).all()

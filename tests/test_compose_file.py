@@ -1,4 +1,4 @@
-"""What `difffl compose` writes, and what goes into a parcel. No engine is needed."""
+"""What `difffl compose` writes, and what goes into a bundle. No engine is needed."""
 
 import re
 
@@ -6,11 +6,11 @@ import pytest
 import yaml
 from support import REPOSITORY, tiny
 
-from difffl.launcher import parcel
+from difffl.launcher.backends import bundle
+from difffl.launcher.backends.bundle import CodeBundle, common_root
 from difffl.launcher.compose.places import service_name
-from difffl.launcher.parcel import Parcel, common_root
+from difffl.node.config.topology_file import read_topology
 from difffl.node.errors import Mistake
-from difffl.node.topology.reading import read_topology
 
 
 def compose(site, document, *words, **options):
@@ -94,7 +94,7 @@ def test_a_parcel_holds_the_code_and_links_to_the_rest(site, tmp_path, monkeypat
         (site / name).parent.mkdir(parents=True, exist_ok=True)
         (site / name).write_text(name)
     topology = read_topology(site.write(tiny(2) | {"model": "../lib/net.py:model"}))
-    packed = Parcel.from_bytes(Parcel.pack(topology, {}, common_root(topology), {}).to_bytes())
+    packed = CodeBundle.from_bytes(CodeBundle.pack(topology, {}, common_root(topology), {}).to_bytes())
     tasks = {f"site/{file.name}" for file in site.folder.glob("*.py")}
     assert set(packed.files) == {"site/net.json", "lib/net.py", "site/pack/inner/a.py", *tasks}
 
@@ -103,6 +103,6 @@ def test_a_parcel_holds_the_code_and_links_to_the_rest(site, tmp_path, monkeypat
     assert there.path("../lib/net.py").read_text() == "../lib/net.py"
     assert there.path("pack/d.npz").read_text() == "pack/d.npz"
 
-    monkeypatch.setattr(parcel, "MAX_CODE_BYTES", 100)
+    monkeypatch.setattr(bundle, "MAX_CODE_BYTES", 100)
     with pytest.raises(Mistake, match="a folder of their own"):
-        Parcel.pack(topology, {}, common_root(topology), {})
+        CodeBundle.pack(topology, {}, common_root(topology), {})

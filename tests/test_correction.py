@@ -11,7 +11,7 @@ import difffl
 from difffl.node.algorithm.correction import Correction, Drift
 from difffl.node.algorithm.metropolis import Metropolis, scale_for
 from difffl.node.algorithm.weights import Contribution
-from difffl.node.topology.reading import parse_topology, read_topology
+from difffl.node.config.topology_file import parse_topology, read_topology
 
 RECIPE = Correction(beta=0.85, rho=0.9, gamma=0.5)
 CORRECTED = {"strategy": "corrected"}

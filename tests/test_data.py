@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
+from difffl.node.config.topology_file import parse_topology
 from difffl.node.data.batches import Batches
+from difffl.node.data.partitions import partition
 from difffl.node.data.sources import Source
-from difffl.node.data.splits import deal
 from difffl.node.learning.models import build_model
 from difffl.node.storage.record import Sizing
-from difffl.node.topology.reading import parse_topology
 
 LABELS = np.repeat(np.arange(10), 6000)
 
@@ -24,16 +24,16 @@ def network(nodes=20, seed=0, **data):
 
 
 def classes_held(topology):
-    return [set(LABELS[shard].tolist()) for shard in deal(topology, LABELS).values()]
+    return [set(LABELS[shard].tolist()) for shard in partition(topology, LABELS).values()]
 
 
 @pytest.mark.parametrize("split", ["iid", "mixed", "classes", "dirichlet"])
 def test_shards_are_full_disjoint_and_depend_on_the_seed_alone(split):
-    shards = list(deal(network(split=split), LABELS).values())
+    shards = list(partition(network(split=split), LABELS).values())
     assert {len(shard) for shard in shards} == {600}
     assert len(np.unique(shards)) == 20 * 600
-    assert np.array_equal(shards, list(deal(network(split=split), LABELS).values()))
-    assert not np.array_equal(shards, list(deal(network(split=split, seed=1), LABELS).values()))
+    assert np.array_equal(shards, list(partition(network(split=split), LABELS).values()))
+    assert not np.array_equal(shards, list(partition(network(split=split, seed=1), LABELS).values()))
 
 
 def test_mixed_skews_half_the_nodes_to_one_to_five_classes():
@@ -56,15 +56,15 @@ def test_classes_are_dealt_from_whole_decks():
 
 @pytest.mark.parametrize(("alpha", "lowest", "highest"), [(1e-9, 1, 1), (0.5, 0.3, 0.45), (1000, 0.1, 0.13)])
 def test_dirichlet_is_as_skewed_as_alpha_says(alpha, lowest, highest):
-    shards = deal(network(80, split="dirichlet", alpha=alpha), LABELS).values()
+    shards = partition(network(80, split="dirichlet", alpha=alpha), LABELS).values()
     assert lowest <= np.mean([np.bincount(LABELS[shard]).max() / 600 for shard in shards]) <= highest
 
 
 def test_samples_are_used_again_only_once_the_data_has_run_out():
-    shards = deal(network(15, split="iid", samples=6000), LABELS)
+    shards = partition(network(15, split="iid", samples=6000), LABELS)
     assert set(np.bincount(np.concatenate(list(shards.values())), minlength=60_000)) == {1, 2}
     assert {len(set(shard)) for shard in shards.values()} == {6000}
-    [greedy] = deal(network([{"id": 0, "classes": [3], "samples": 7000}]), LABELS).values()
+    [greedy] = partition(network([{"id": 0, "classes": [3], "samples": 7000}]), LABELS).values()
     assert (len(greedy), len(set(greedy))) == (7000, 6000)
 
 

@@ -2,7 +2,7 @@ import networkx as nx
 import pytest
 from simulation import LIMITS, Simulation
 
-from difffl.node.attendance import Attendance
+from difffl.node.aggregation.attendance import Attendance
 
 
 def random_simulation(seed):
@@ -10,20 +10,20 @@ def random_simulation(seed):
     graph = nx.random_labeled_tree(size, seed=seed)
     graph.add_edges_from(nx.gnp_random_graph(size, seed % 4 / 5, seed=seed).edges)
     simulation = Simulation(graph, rounds=14, seed=seed)
-    simulation.delay = simulation.luck.choice([0.01, 0.3, 0.8])
+    simulation.delay = simulation.rng.choice([0.01, 0.3, 0.8])
     for id in simulation.graph:
-        simulation.work[id] = simulation.luck.choice([0.1, 0.5, 2])
-        simulation.at(simulation.luck.uniform(0, 12), simulation.start, id)
+        simulation.work[id] = simulation.rng.choice([0.1, 0.5, 2])
+        simulation.at(simulation.rng.uniform(0, 12), simulation.start, id)
     return simulation
 
 
 def add_fault(simulation):
-    luck, ids = simulation.luck, list(simulation.graph)
-    when, id = luck.uniform(0, 45), luck.choice(ids)
-    over = when + luck.choice([0.2, 3, 7.5, 9, 25])
-    match luck.choice(["loss", "cut", "restart", "lost disk", "power cut", "noise", "narrow"]):
+    rng, ids = simulation.rng, list(simulation.graph)
+    when, id = rng.uniform(0, 45), rng.choice(ids)
+    over = when + rng.choice([0.2, 3, 7.5, 9, 25])
+    match rng.choice(["loss", "cut", "restart", "lost disk", "power cut", "noise", "narrow"]):
         case "narrow":
-            link = id, luck.choice(simulation.graph[id])
+            link = id, rng.choice(simulation.graph[id])
             simulation.at(when, simulation.narrow.append, link)
             simulation.at(over, simulation.narrow.remove, link)
         case "loss":
@@ -31,21 +31,21 @@ def add_fault(simulation):
         case "noise":
             simulation.at(when, simulation.garble, id)
         case "cut":
-            side = luck.sample(ids, luck.randint(1, len(ids) - 1))
+            side = rng.sample(ids, rng.randint(1, len(ids) - 1))
             simulation.at(when, simulation.cut, side)
             simulation.at(over, simulation.heal, side)
         case kind:
             for each in ids if kind == "power cut" else [id]:
-                simulation.at(luck.uniform(0, when), simulation.save, each)
+                simulation.at(rng.uniform(0, when), simulation.save, each)
                 simulation.at(when, simulation.kill, each)
                 if kind == "lost disk":
                     simulation.at(when, simulation.checkpoints.pop, each, None)
-                simulation.at(over + luck.uniform(0, 2), simulation.start, each)
+                simulation.at(over + rng.uniform(0, 2), simulation.start, each)
 
 
 def check_faulty_schedule(seed):
     simulation = random_simulation(seed)
-    for _ in range(simulation.luck.randint(1, 6)):
+    for _ in range(simulation.rng.randint(1, 6)):
         add_fault(simulation)
 
     simulation.run()
@@ -67,7 +67,7 @@ def check_faulty_schedule(seed):
 def test_no_deadlock_no_round_twice_and_no_rounds_mixed(seeds):
     simulations = [check_faulty_schedule(seed) for seed in seeds]
     outcomes = [outcome for each in simulations for history in each.history.values() for outcome in history]
-    assert sum(outcome.is_adoption for outcome in outcomes) > len(seeds) / 4
+    assert sum(outcome.is_catching_up for outcome in outcomes) > len(seeds) / 4
     assert sum(bool(outcome.missing) for outcome in outcomes) > len(seeds)
 
 
@@ -75,8 +75,8 @@ def test_delays_lost_connections_and_any_order_of_starting_lose_no_message():
     for seed in range(100):
         simulation = random_simulation(seed)
         for when in range(15, 60, 15):
-            simulation.at(when, simulation.lose_connection, simulation.luck.choice(list(simulation.graph)))
-        simulation.work["0"] = simulation.luck.choice([1, 3 * LIMITS.timeout])
+            simulation.at(when, simulation.lose_connection, simulation.rng.choice(list(simulation.graph)))
+        simulation.work["0"] = simulation.rng.choice([1, 3 * LIMITS.timeout])
         simulation.run()
         for history in simulation.history.values():
             assert [(each.next_round, each.missing) for each in history] == [(n, {}) for n in range(2, 16)], seed
@@ -86,16 +86,16 @@ def test_delays_lost_connections_and_any_order_of_starting_lose_no_message():
 def test_a_whole_run_stopped_at_any_moment_continues_with_no_round_missed():
     for seed in range(100):
         simulation = random_simulation(seed)
-        when = simulation.luck.uniform(12, 25)
+        when = simulation.rng.uniform(12, 25)
         for id in simulation.graph:
-            stopped = when + simulation.luck.uniform(0, 1)
+            stopped = when + simulation.rng.uniform(0, 1)
             simulation.at(stopped, simulation.save, id)
             simulation.at(stopped, simulation.kill, id)
         simulation.run()
         # A node that already has its final model stays for the others only as long as link.timeout.
         has_finishers = any(round > simulation.rounds for round, _ in simulation.checkpoints.values())
         for id in simulation.graph:
-            simulation.at(when + simulation.luck.uniform(2, 7 if has_finishers else 100), simulation.start, id)
+            simulation.at(when + simulation.rng.uniform(2, 7 if has_finishers else 100), simulation.start, id)
         simulation.run()
         for history in simulation.history.values():
             assert [(each.next_round, each.missing) for each in history] == [(n, {}) for n in range(2, 16)], seed
@@ -128,9 +128,9 @@ def test_two_neighbours_that_restart_together_both_catch_up():
     simulation.at(simulation.now + 1, simulation.start)
     simulation.run()
     for id in "23":
-        assert sum(each.is_adoption for each in simulation.history[id]) == 1
+        assert sum(each.is_catching_up for each in simulation.history[id]) == 1
         assert len(simulation.history[id]) < 66
-    assert not any(each.is_adoption for id in "01" for each in simulation.history[id])
+    assert not any(each.is_catching_up for id in "01" for each in simulation.history[id])
 
 
 def test_a_dead_neighbour_costs_one_timeout_and_nobody_else_is_dropped():
@@ -211,7 +211,7 @@ def test_any_links_may_carry_no_snapshot_and_every_wait_still_ends():
     for seed in range(60):
         simulation = random_simulation(seed)
         links = [(id, other) for id, others in simulation.graph.items() for other in others]
-        simulation.narrow += simulation.luck.sample(links, simulation.luck.randint(1, min(3, len(links))))
+        simulation.narrow += simulation.rng.sample(links, simulation.rng.randint(1, min(3, len(links))))
         simulation.run(limit=len(simulation.graph) * (LIMITS.join_timeout + 5 * LIMITS.timeout))
         assert set(simulation.endings) == set(simulation.graph), seed
         assert all(simulation.snapshots_sent[link] <= 16 for link in simulation.narrow), seed
@@ -259,8 +259,8 @@ def test_a_node_is_degraded_if_it_was_left_out_of_most_rounds_and_not_taken_back
 def test_one_node_with_other_settings_stops_every_node_and_is_named():
     for seed in range(60):
         simulation = random_simulation(seed)
-        odd = simulation.luck.choice(list(simulation.graph))
-        simulation.terms[odd] = {"seed": "7"}
+        odd = simulation.rng.choice(list(simulation.graph))
+        simulation.handshake[odd] = {"seed": "7"}
         simulation.start()
         simulation.run(limit=60)
         for id in simulation.graph:
@@ -273,7 +273,7 @@ def test_nodes_that_come_back_with_other_settings_do_not_stop_a_run_under_way():
         simulation = Simulation(nx.path_graph(5), rounds=40, seed=seed)
         simulation.start()
         simulation.run(until=lambda: simulation.round_of("3") == 10)  # noqa: B023
-        simulation.terms["4"] = {"seed": "7"}
+        simulation.handshake["4"] = {"seed": "7"}
         for id in "34":
             simulation.kill(id)
         simulation.start("3", "4")

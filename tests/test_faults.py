@@ -229,9 +229,9 @@ def test_the_main_job_keeps_its_accuracy_when_nodes_die(site, method):
     survivors = [each["accuracy"] for each in site.result("dead")["nodes"].values() if each["rounds"] == 180]
     assert len(survivors) == 16
 
-    launch, luck = start("restarted"), random.Random(0)
-    victims = luck.sample(range(1, 21), 10)
-    for epoch, id in zip(sorted(luck.choices(range(1, 27), k=10)), victims, strict=True):
+    launch, rng = start("restarted"), random.Random(0)
+    victims = rng.sample(range(1, 21), 10)
+    for epoch, id in zip(sorted(rng.choices(range(1, 27), k=10)), victims, strict=True):
         kill_after(epoch, id, "restarted")
     launch.wait(seconds=360)
     restarted = site.result("restarted")

@@ -15,10 +15,10 @@ from PIL import Image, ImageOps, PngImagePlugin
 from support import REPOSITORY
 
 import difffl
+from difffl.node.config.topology_file import parse_topology
 from difffl.node.data import lazy, mnist
 from difffl.node.data.sources import Source
 from difffl.node.errors import Mistake
-from difffl.node.topology.reading import parse_topology
 
 PAIR = {"nodes": ["a", "b"], "edges": [["a", "b"]]}
 SHADES = {"dark": 30, "grey": 128, "hell ü": 230}
@@ -32,13 +32,13 @@ def load(folder, id="a", model="mlp", loss="cross_entropy", **data):
 
 
 def write_images(folder, names):
-    luck = np.random.RandomState(0)
+    rng = np.random.RandomState(0)
     for name in names:
         (folder / name).mkdir(parents=True)
         for at, (mode, suffix) in enumerate(
             [("RGB", "JPG"), ("L", "png"), ("RGBA", "PNG"), ("P", "gif"), ("CMYK", "jpeg")] * 4
         ):
-            pixels = SHADES[name] + luck.randint(-20, 20, (*luck.randint(5, 40, 2), 3))
+            pixels = SHADES[name] + rng.randint(-20, 20, (*rng.randint(5, 40, 2), 3))
             Image.fromarray(pixels.astype(np.uint8)).convert(mode).save(folder / name / f"{at}.{suffix}")
         for litter in (".DS_Store", "._0.JPG", "Thumbs.db"):
             (folder / name / litter).write_bytes(b"\0\0")

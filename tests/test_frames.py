@@ -4,17 +4,27 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from difffl.node.link.frames import TOPIC_BYTES, VERSION, Assembler, Garbled, Header, Piece, decode, encode, pieces
-from difffl.node.link.layout import Layout
-from difffl.node.link.messages import Hello, Snapshot, Status
-from difffl.node.link.profile import DataProfile
+from difffl.node.link.protocol.frames import (
+    TOPIC_BYTES,
+    VERSION,
+    Assembler,
+    Chunk,
+    Garbled,
+    Header,
+    chunks,
+    decode,
+    encode,
+)
+from difffl.node.link.protocol.layout import Layout
+from difffl.node.link.protocol.messages import Hello, Snapshot, Status
+from difffl.node.link.protocol.profile import DataProfile
 
 TOPIC = bytes(TOPIC_BYTES)
 PREFIX = TOPIC + bytes([VERSION])
 LAYOUT = Layout(np.dtype("float32"), 6)
 STATUS = Status(3, 3, True, 0.5, True, False, True)
 PROFILE = DataProfile(("cat", "dog"), 0.5)
-VALID = encode(TOPIC, Header(STATUS, Hello({"seed": "0"}, 10, 1.0, PROFILE.summary), Piece(3, 10, 0.1, 0, 24)))
+VALID = encode(TOPIC, Header(STATUS, Hello({"seed": "0"}, 10, 1.0, PROFILE.summary), Chunk(3, 10, 0.1, 0, 24)))
 
 values = st.recursive(
     st.none()
@@ -32,7 +42,7 @@ def receive(frames):
     """Anything but a sound message or Garbled fails the test."""
     try:
         header = decode(frames)
-        snapshot = Assembler(LAYOUT).add(header.piece, frames[1]) if header.piece else None
+        snapshot = Assembler(LAYOUT).add(header.chunk, frames[1]) if header.chunk else None
     except Garbled:
         return
     assert header.status.round >= 1
@@ -73,19 +83,19 @@ def test_deep_or_endless_headers_are_refused(packed):
 
 
 @given(st.integers(1, 30), st.integers(0, 3))
-def test_pieces_of_any_size_and_alignment_make_the_snapshot(piece_bytes, shift):
+def test_pieces_of_any_size_and_alignment_make_the_snapshot(chunk_bytes, shift):
     sent, assembler = Snapshot(3, 10, 0.1, np.arange(6, dtype=np.float32)), Assembler(LAYOUT)
     *before, whole = [
-        assembler.add(piece, memoryview(bytes(shift) + data)[shift:]) for piece, data in pieces(sent, piece_bytes)
+        assembler.add(chunk, memoryview(bytes(shift) + data)[shift:]) for chunk, data in chunks(sent, chunk_bytes)
     ]
     assert not any(before)
     assert (whole.round, whole.samples, whole.step_size, whole.numbers.tolist()) == (3, 10, 0.1, [0, 1, 2, 3, 4, 5])
     assert whole.numbers.flags.aligned
 
 
-@pytest.mark.parametrize("second", [Piece(4, 10, 0.1, 12, 24), Piece(3, 10, 0.1, 8, 24), Piece(3, 10, 0.1, 0, 24)])
+@pytest.mark.parametrize("second", [Chunk(4, 10, 0.1, 12, 24), Chunk(3, 10, 0.1, 8, 24), Chunk(3, 10, 0.1, 0, 24)])
 def test_pieces_of_two_rounds_or_out_of_order_never_mix(second):
     assembler = Assembler(LAYOUT)
-    assembler.add(Piece(3, 10, 0.1, 0, 24), bytes(12))
+    assembler.add(Chunk(3, 10, 0.1, 0, 24), bytes(12))
     with pytest.raises(Garbled):
         assembler.add(second, bytes(12))

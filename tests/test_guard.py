@@ -10,11 +10,11 @@ from one_process import accuracy
 from support import REPOSITORY, tiny, wait_for
 from torch import nn
 
+from difffl.node.aggregation.aggregator import Aggregator
+from difffl.node.aggregation.unfreezing import widened
 from difffl.node.algorithm.guard import Guard
 from difffl.node.algorithm.weights import Contribution, angles
-from difffl.node.averaging import Averaging
-from difffl.node.topology.reading import parse_topology
-from difffl.node.unfreezing import widened
+from difffl.node.config.topology_file import parse_topology
 
 LIES = ["backwards", "noise", "constant", "inflated"]
 
@@ -162,7 +162,7 @@ def test_a_liar_stays_out_when_a_layer_is_unfrozen():
     models = {id: nn.Sequential(nn.Linear(3, 4).requires_grad_(False), nn.BatchNorm1d(4)) for id in "12345"}
     for model in models.values():
         model.load_state_dict(models["1"].state_dict())
-    nodes = {id: Averaging(topology, id, model, 10) for id, model in models.items()}
+    nodes = {id: Aggregator(topology, id, model, 10) for id, model in models.items()}
     for round in range(1, 7):
         adapted = {}
         for id, model in models.items():
@@ -173,7 +173,7 @@ def test_a_liar_stays_out_when_a_layer_is_unfrozen():
             if round == 4:
                 old = nodes[id].state
                 saved = widened(nodes[id].state_dict(), old, new := old.with_roles(old.present_roles()))
-                nodes[id] = Averaging(topology, id, model, 10, new)
+                nodes[id] = Aggregator(topology, id, model, 10, new)
                 nodes[id].load_state_dict(saved)
             adapted[id] = nodes[id].adapted(round, 0.1, None)
         for id, node in nodes.items():

@@ -11,8 +11,8 @@ import stand_in
 import torch
 from support import tiny
 
-from difffl.node import tuning
-from difffl.node.topology.reading import parse_topology
+from difffl.node.config.topology_file import parse_topology
+from difffl.node.runtime import process as tuning
 
 
 def _have_a_gpu():

@@ -8,7 +8,7 @@ import torch
 import zmq
 from support import tiny
 
-from difffl.node import memory
+from difffl.node.common import arrays as memory
 
 COUNT = memory.LARGE_BYTES // 4
 HOLDERS = {
@@ -28,22 +28,24 @@ def nothing_spare():
 
 @pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
 def test_memory_is_not_lent_again_while_any_part_of_it_is_held(hold):
-    vector = memory.vector(COUNT, np.float32)
+    vector = memory.empty_array(COUNT, np.float32)
     address, _held = vector.ctypes.data, hold(vector)
     del vector
-    assert memory.vector(COUNT, np.float32).ctypes.data != address
+    assert memory.empty_array(COUNT, np.float32).ctypes.data != address
 
 
 def test_memory_that_was_let_go_serves_again_until_it_is_released():
-    block = weakref.ref(memory.vector(COUNT + 100, np.float32).base.obj)
-    assert memory.vector(COUNT, np.float32).base.obj is block()
+    block = weakref.ref(memory.empty_array(COUNT + 100, np.float32).base.obj)
+    assert memory.empty_array(COUNT, np.float32).base.obj is block()
     memory.release_spare()
     assert block() is None
 
 
 @pytest.mark.usefixtures("every_method")
 def test_a_run_ends_with_the_same_bytes_when_every_vector_counts_as_large(site):
-    (site / "eager.py").write_text("from difffl.node import memory\nfrom tiny import wide\nmemory.LARGE_BYTES = 1000\n")
+    (site / "eager.py").write_text(
+        "from difffl.node.common import arrays as memory\nfrom tiny import wide\nmemory.LARGE_BYTES = 1000\n"
+    )
     site.write(tiny(4, epochs=10, step_size=0.001))
     site.launch("--set", "model=eager.py:wide")
     site.launch("--set", "model=tiny.py:wide", out="fresh memory")

@@ -12,10 +12,10 @@ from support import tiny
 from torch import nn
 
 import difffl
+from difffl.node.aggregation.shared_state import SharedState
+from difffl.node.config.topology_file import parse_topology
 from difffl.node.learning.optimizers import PlainSGD, build_optimizer, schedule
-from difffl.node.learning.shared_state import SharedState
 from difffl.node.storage.tensors import read_tree, write_tree
-from difffl.node.topology.reading import parse_topology
 
 PAIR = {"nodes": [1, 2], "edges": [[1, 2]]}
 

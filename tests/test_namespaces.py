@@ -145,7 +145,7 @@ def test_ten_percent_packet_loss_changes_no_byte(site, network):
 def test_one_direction_of_a_link_that_is_too_slow_is_named_and_left_out(site, network):
     triangle = tiny(3, [[1, 2], [2, 3], [1, 3]], step_size=0.01, link={"timeout": 4})
     network.build(triangle | {"model": "tiny.py:wide"})
-    network.throttle(1, 2, "100kbit")  # A piece takes ten seconds.
+    network.throttle(1, 2, "100kbit")  # A chunk takes ten seconds.
     first, second, third = (network.start(id) for id in (1, 2, 3))
     assert "node 2 degraded (without 1)" in second.wait().stdout
     assert "goes on without 1: its snapshots do not reach us: the link is too slow" in second.stderr

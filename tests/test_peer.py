@@ -13,9 +13,9 @@ from support import PATIENCE, free_port, tiny
 from torch import nn
 
 from difffl import Failure, Mistake, Peer
-from difffl.launcher.keying import make_keys
-from difffl.node.link.frames import TOPIC_BYTES, new_topic
-from difffl.node.link.keys import Key
+from difffl.launcher.tools.keys import make_keys
+from difffl.node.link.protocol.frames import TOPIC_BYTES, new_topic
+from difffl.node.link.zmq.keys import Key
 
 TRIANGLE = [[1, 2], [2, 3], [1, 3]]
 
@@ -86,11 +86,11 @@ def test_a_node_whose_model_nobody_combines_is_degraded(peer_of, caplog):
     models = [nn.Linear(4, 4, bias=False) for _ in range(4)]
 
     def loop(id, model):
-        luck = torch.Generator().manual_seed(id)
+        rng = torch.Generator().manual_seed(id)
         nn.init.zeros_(model.weight)
         with make(id, model) as peer:
             while peer.round <= peer.rounds:
-                model.weight.data += torch.randn(4, 4, generator=luck) * (1e4 if id == 4 else 0.01)
+                model.weight.data += torch.randn(4, 4, generator=rng) * (1e4 if id == 4 else 0.01)
                 peer.exchange()
         return peer.attendance
 
@@ -102,9 +102,9 @@ def test_a_node_whose_model_nobody_combines_is_degraded(peer_of, caplog):
 def staged_model():
     """The first and last layers start frozen, so the trainable numbers move within the vector as they thaw."""
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
-    luck = torch.Generator().manual_seed(0)
+    rng = torch.Generator().manual_seed(0)
     for each in model.parameters():
-        each.data = torch.randn(each.shape, generator=luck) / 2
+        each.data = torch.randn(each.shape, generator=rng) / 2
     model[0].requires_grad_(False)
     model[4].requires_grad_(False)
     return model

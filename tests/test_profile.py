@@ -7,9 +7,9 @@ from support import tiny
 from tasks import tiny as task
 
 from difffl.node.errors import Mistake
-from difffl.node.link.frames import TOPIC_BYTES, Header, decode, encode
-from difffl.node.link.messages import Hello, Status
-from difffl.node.link.profile import DataProfile
+from difffl.node.link.protocol.frames import TOPIC_BYTES, Header, decode, encode
+from difffl.node.link.protocol.messages import Hello, Status
+from difffl.node.link.protocol.profile import DataProfile
 from difffl.node.peer import Peer
 
 MANY = tuple(f"species {number}" for number in range(20_000))

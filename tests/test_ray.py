@@ -11,8 +11,8 @@ from ray_support import ADDRESS, Cluster, why_no_cluster
 from support import free_port, is_gone, tiny, wait_for
 
 import difffl
+from difffl.node.config.topology_file import read_topology
 from difffl.node.errors import Failure
-from difffl.node.topology.reading import read_topology
 
 WORKERS = ("127.0.0.2", "127.0.0.3")
 RING = [[1, 2], [2, 3], [3, 4], [4, 1]]
@@ -151,7 +151,7 @@ def test_a_wrong_address_is_named_before_anything_is_written(site):
 
 
 def test_nodes_are_shared_out_by_cpus_and_a_gpu_node_gets_a_gpu(site):
-    workers = pytest.importorskip("difffl.launcher.cluster.workers")
+    workers = pytest.importorskip("difffl.launcher.backends.ray.workers")
     small, large = workers.Worker("a", "a", 2, has_gpu=True), workers.Worker("b", "b", 6, has_gpu=False)
     topology = read_topology(site.write(tiny([*range(1, 8), {"id": 8, "device": "cuda"}])))
     placed = workers.place(topology, topology.running, [small, large], Counter())

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from support import free_port
 
 import difffl
-from difffl.node.link.keys import Key
+from difffl.node.config.identity import differences, run_identity
+from difffl.node.config.sections import Data
+from difffl.node.config.topology_file import read_topology
+from difffl.node.link.zmq.keys import Key
 from difffl.node.storage.folder import NodeFolder
-from difffl.node.topology.identity import differences, run_identity
-from difffl.node.topology.reading import read_topology
-from difffl.node.topology.sections import Data
 
 RELEASED = Path(__file__).parent / "released"
 

@@ -98,11 +98,11 @@ def test_epochs_that_were_raised_too_far_can_come_down_to_what_is_still_ahead(si
 def test_after_kill_9_of_everything_the_run_continues_with_no_epoch_listed_twice(site):
     stateful(site, epochs=150, checkpoint_seconds=0.1)
     site.hold(1, 300)
-    luck = random.Random(0)
-    for round in sorted(luck.sample(range(20, 280), 6)):
+    rng = random.Random(0)
+    for round in sorted(rng.sample(range(20, 280), 6)):
         site.forget_rounds()
         launch = site.start_launch()
-        site.reaches(luck.choice("1234"), round)
+        site.reaches(rng.choice("1234"), round)
         launch.kill_all()
     site.release(1, 300)
     site.forget_rounds()

@@ -13,12 +13,12 @@ from support import PATIENCE, tiny
 from tasks import tiny as task
 from zmq.utils.monitor import recv_monitor_message
 
-from difffl.node.learning.shared_state import SharedState
-from difffl.node.link.frames import MAX_FRAME_BYTES, VERSION, Header, Piece, decode, encode, new_topic
-from difffl.node.link.keys import Key
-from difffl.node.link.messages import Hello, Status
-from difffl.node.peer import terms
-from difffl.node.topology.reading import read_topology
+from difffl.node.aggregation.shared_state import SharedState
+from difffl.node.config.topology_file import read_topology
+from difffl.node.link.protocol.frames import MAX_FRAME_BYTES, VERSION, Chunk, Header, decode, encode, new_topic
+from difffl.node.link.protocol.messages import Hello, Status
+from difffl.node.link.zmq.keys import Key
+from difffl.node.peer import handshake
 
 COUNT = 2 * SharedState(task.model()).count
 
@@ -71,8 +71,8 @@ def test_a_watcher_that_subscribes_to_everything_gets_only_metrics(site, context
     socket, _monitor = subscriber(context, node, Key.read(site / "keys/laptop.key"), port_offset=1000)
     socket.recv()
     site.node(2)
-    while (glimpse := json.loads(socket.recv()[16:]))["round"] < 9:
-        assert set(glimpse) == {"round", "rounds", "accuracy", "links"}
+    while (status := json.loads(socket.recv()[16:]))["round"] < 9:
+        assert set(status) == {"round", "rounds", "accuracy", "links"}
 
 
 def test_without_watchers_their_port_is_closed(site):
@@ -86,9 +86,9 @@ def numbers(value, count=COUNT):
     return np.full(count, value, np.float32).tobytes()
 
 
-def piece(data, **changes):
+def chunk(data, **changes):
     return lambda topic, status: [
-        encode(topic, Header(status, piece=Piece(status.round, 10, 0.1, 0, len(data))._replace(**changes))),
+        encode(topic, Header(status, chunk=Chunk(status.round, 10, 0.1, 0, len(data))._replace(**changes))),
         data,
     ]
 
@@ -96,17 +96,17 @@ def piece(data, **changes):
 BAD_MESSAGES = {
     "a malformed header": lambda topic, status: [topic + bytes([VERSION]) + b"\xc1garbage"],
     "protocol version 9": lambda topic, status: [topic + b"\x09"],
-    "numbers that are not finite": piece(numbers(np.nan)),
-    "numbers that are not finite (too large)": piece(numbers(3e38)),
-    "400 bytes where the model has": piece(numbers(1e6, 100)),
-    "4,000,000 bytes where the model has": piece(numbers(1e6, 10**6)),
-    "a malformed header (no samples)": piece(numbers(1e6), samples=0),
-    "a malformed header (step size)": piece(numbers(1e6), step_size=np.nan),
-    "a message of 3 frames": lambda topic, status: [*piece(numbers(1e6))(topic, status), b""],
+    "numbers that are not finite": chunk(numbers(np.nan)),
+    "numbers that are not finite (too large)": chunk(numbers(3e38)),
+    "400 bytes where the model has": chunk(numbers(1e6, 100)),
+    "4,000,000 bytes where the model has": chunk(numbers(1e6, 10**6)),
+    "a malformed header (no samples)": chunk(numbers(1e6), samples=0),
+    "a malformed header (step size)": chunk(numbers(1e6), step_size=np.nan),
+    "a message of 3 frames": lambda topic, status: [*chunk(numbers(1e6))(topic, status), b""],
 }
 ENDING_THE_CONNECTION = {
-    "a frame that is broken or over 16 MiB": piece(bytes(MAX_FRAME_BYTES + 1)),
-    "a change to its snapshot of round 1, which we do not hold": piece(numbers(1e6), base=1),
+    "a frame that is broken or over 16 MiB": chunk(bytes(MAX_FRAME_BYTES + 1)),
+    "a change to its snapshot of round 1, which we do not hold": chunk(numbers(1e6), base=1),
 }
 
 
@@ -122,14 +122,14 @@ def test_each_bad_message_counts_at_once_as_a_missed_round_and_never_reaches_the
     publisher.bind(f"tcp://{ours['address']}")
     node = site.node(1)
     topic = publisher.recv()[1:]
-    hello = Hello(terms(read_topology(site / "net.json"), SharedState(task.model())), rounds, 1.0)
+    hello = Hello(handshake(read_topology(site / "net.json"), SharedState(task.model())), rounds, 1.0)
     publisher.send(encode(topic, Header(Status(1, 1, False, 0.0, False, False, True), hello)))
     listener, _monitor = subscriber(context, theirs, key)
     deadline = time.monotonic() + PATIENCE
     for round, frames in enumerate(messages.values(), 1):
         status = Status(round, round, True, None, True, False, True)
         publisher.send(encode(topic, Header(status)))
-        while not ((header := decode(listener.recv_multipart())).piece and header.piece.round == round):
+        while not ((header := decode(listener.recv_multipart())).chunk and header.chunk.round == round):
             assert time.monotonic() < deadline
         publisher.send_multipart(frames(topic, status))
     while (event := publisher.recv())[:1] != b"\x01":  # It calls again after the last of them.

@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 from support import REPOSITORY, tiny
 
-from difffl.launcher.commands.tools import tools
-from difffl.launcher.graphs import KINDS
+from difffl.launcher.cli.main import tools
+from difffl.launcher.tools.graphs import KINDS
 
 
 def difffl(*words, status=0):

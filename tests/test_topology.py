@@ -7,10 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import REPOSITORY
 
+from difffl.node.config.identity import differences, shared_identity
+from difffl.node.config.topology_file import parse_overrides, parse_topology, read_topology, topology_text
 from difffl.node.errors import Mistake
-from difffl.node.topology.identity import differences, shared_identity
-from difffl.node.topology.reading import parse_overrides, parse_topology, read_topology
-from difffl.node.topology.writing import topology_text
 
 PAIR = {"nodes": [1, 2], "edges": [[1, 2]]}
 KEY = "rq:rM>}U?@Lns47E1%kR.o@n%FcmmsL/@{H8]yf7"

@@ -1,6 +1,6 @@
 """The baseline for an exchange: bytes both ways at once over TCP with CURVE, as fast as pyzmq moves them.
 
-They are sent without a copy, in pieces that stay in the cache, and received into a buffer that is used again.
+They are sent without a copy, in chunks that stay in the cache, and received into a buffer that is used again.
 
 python zmq_pair.py MEGABYTES PIECE_BYTES ROUNDS PORT PORT
 """
@@ -15,7 +15,7 @@ from pairing import Meter, run_pair
 _KEYS = [zmq.curve_keypair() for _ in range(2)]
 
 
-def transfer(megabytes: int, piece: int, rounds: int, ports: list[int], side: int, meter: Meter) -> None:
+def transfer(megabytes: int, chunk: int, rounds: int, ports: list[int], side: int, meter: Meter) -> None:
     size = megabytes * 10**6
     ours, theirs = memoryview(bytes([1 + side]) * size), memoryview(bytearray(size))
     # Where there are cores for it, one thread encrypts while another decrypts.
@@ -31,13 +31,13 @@ def transfer(megabytes: int, piece: int, rounds: int, ports: list[int], side: in
         into.connect(f"tcp://127.0.0.1:{ports[1 - side]}")
         for _ in range(rounds):
             with meter.round():
-                for at in range(0, size, piece):
-                    out.send(zmq.Frame(ours[at : at + piece], copy=False))
-                for at in range(0, size, piece):
-                    into.recv_into(theirs[at : at + piece])
+                for at in range(0, size, chunk):
+                    out.send(zmq.Frame(ours[at : at + chunk], copy=False))
+                for at in range(0, size, chunk):
+                    into.recv_into(theirs[at : at + chunk])
     assert theirs.obj.count(2 - side) == size
 
 
 if __name__ == "__main__":
-    megabytes, piece, rounds, *ports = map(int, sys.argv[1:])
-    run_pair(partial(transfer, megabytes, piece, rounds, ports))
+    megabytes, chunk, rounds, *ports = map(int, sys.argv[1:])
+    run_pair(partial(transfer, megabytes, chunk, rounds, ports))

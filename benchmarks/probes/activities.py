@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from difffl.node.learning.evaluator import Evaluator
 from difffl.node.learning.learner import Learner
-from difffl.node.learning.testing import Tester
 from difffl.node.peer import Peer
 
 _OVER = object()
@@ -54,9 +54,11 @@ def _adapt(adapt: Callable[..., Iterator[None]], *arguments: Any, **named: Any) 
         yield step
 
 
-def _test(test: Callable[..., Any], tester: Tester, pause: Callable[[], None], *arguments: Any, **named: Any) -> Any:
+def _test(
+    test: Callable[..., Any], evaluator: Evaluator, pause: Callable[[], None], *arguments: Any, **named: Any
+) -> Any:
     # A checkpoint may be written in a pause, and is no testing.
-    scores = _counted("testing", 1, test, tester, partial(_counted, "testing", -1, pause), *arguments, **named)
+    scores = _counted("testing", 1, test, evaluator, partial(_counted, "testing", -1, pause), *arguments, **named)
     with Path("activities.jsonl").open("a") as file:
         file.write(json.dumps({"pid": os.getpid()} | _start | _counts | _clocks()) + "\n")
     return scores
@@ -75,5 +77,5 @@ def _surround(owner: type, name: str, around: Callable[..., Any]) -> None:
 
 
 _surround(Learner, "adapt", _adapt)
-_surround(Tester, "test", _test)
+_surround(Evaluator, "test", _test)
 _surround(Peer, "exchange", partial(_counted, "exchange", 1))

@@ -7,13 +7,13 @@ from typing import Any
 
 import yaml
 
+from difffl.launcher.backends.base import DEFAULT_RESTARTS, SECONDS_TO_SAVE
+from difffl.launcher.backends.bundle import refuse_centralized
 from difffl.launcher.compose.mounts import Mounts, literal, writable
 from difffl.launcher.compose.places import CONTROL, OUT, default_run, key_folder, service_name
-from difffl.launcher.parcel import refuse_centralized
-from difffl.launcher.supervision import DEFAULT_RESTARTS, SECONDS_TO_SAVE
+from difffl.node.config.code import code_file, named_code
+from difffl.node.config.topology import Topology
 from difffl.node.storage.folder import NODES
-from difffl.node.topology.code import code_file, named_code
-from difffl.node.topology.settings import Topology
 
 HEADING = "# Written by `difffl compose`."
 _ADVICE = "Put changes of your own in an override file. docs/containers.md explains it."
@@ -33,7 +33,7 @@ _EVERY_SERVICE = {
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ComposeOptions:
     """What the topology file does not say."""
 
     project: Path
@@ -46,9 +46,9 @@ class Wishes:
     has_internet: bool = False
 
 
-def compose_text(topology: Topology, wishes: Wishes) -> str:
+def compose_text(topology: Topology, options: ComposeOptions) -> str:
     _refuse_what_cannot_run(topology)
-    text = yaml.dump(_document(topology, wishes), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+    text = yaml.dump(_document(topology, options), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
     return f"{HEADING} {_ADVICE}\n{text}"
 
 
@@ -64,19 +64,19 @@ def _refuse_what_cannot_run(topology: Topology) -> None:
             raise topology.mistake(key, f"name {name.place} relative to the topology file, so that containers find it")
 
 
-def _document(topology: Topology, wishes: Wishes) -> dict[str, Any]:
-    mounts = Mounts(topology, wishes.project, wishes.data)
+def _document(topology: Topology, options: ComposeOptions) -> dict[str, Any]:
+    mounts = Mounts(topology, options.project, options.data)
     run = f"runs/${{DIFFFL_RUN:-{default_run(topology.file)}}}"
     file = mounts.from_project(topology.folder.resolve() / topology.file.name)
-    arguments = [literal(file), "--out", run, *(f"--set={literal(each)}" for each in wishes.assignments)]
-    seen = [mounts.settings_and_code(), writable("./runs", literal(mounts.inside(wishes.project / "runs")))]
+    arguments = [literal(file), "--out", run, *(f"--set={literal(each)}" for each in options.assignments)]
+    seen = [mounts.settings_and_code(), writable("./runs", literal(mounts.inside(options.project / "runs")))]
     seen.append({"type": "volume", "source": "control", "target": str(CONTROL)})
     # They are root only to hand files from the host's user to the nodes' and back.
     keeper = _EVERY_SERVICE | {
         "user": "0:0",
         "cap_add": ["CHOWN", "DAC_OVERRIDE"],
         "network_mode": "none",
-        "working_dir": literal(mounts.inside(wishes.project)),
+        "working_dir": literal(mounts.inside(options.project)),
     }
     node = _EVERY_SERVICE | {
         "user": f"{_USER}:{_USER}",
@@ -86,7 +86,7 @@ def _document(topology: Topology, wishes: Wishes) -> dict[str, Any]:
     services = {
         "setup": {
             "<<": keeper,
-            "build": _build(wishes, mounts),
+            "build": _build(options, mounts),
             "pull_policy": "build",
             "command": ["setup", *arguments, "--uid", _USER],
             "volumes": [*seen, *map(_key_volume, topology.running)],
@@ -107,15 +107,15 @@ def _document(topology: Topology, wishes: Wishes) -> dict[str, Any]:
         "x-keeper": keeper,
         "x-node": node,
         "services": services,
-        "networks": {"default": {"internal": not wishes.has_internet}},
+        "networks": {"default": {"internal": not options.has_internet}},
         "volumes": {"control": {}} | {f"{service_name(id)}-key": {} for id in topology.running},
     }
 
 
-def _build(wishes: Wishes, mounts: Mounts) -> dict[str, Any]:
+def _build(options: ComposeOptions, mounts: Mounts) -> dict[str, Any]:
     # An argument without a value is taken from the environment, or else left to the Dockerfile.
-    packages = [f"DIFFFL_EXTRA_PACKAGES={literal(' '.join(wishes.packages))}"] if wishes.packages else []
-    context = mounts.from_project(wishes.source) if isinstance(wishes.source, Path) else wishes.source
+    packages = [f"DIFFFL_EXTRA_PACKAGES={literal(' '.join(options.packages))}"] if options.packages else []
+    context = mounts.from_project(options.source) if isinstance(options.source, Path) else options.source
     return {"context": literal(context), "args": [*_BUILD_ARGUMENTS, *packages]}
 
 

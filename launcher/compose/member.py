@@ -6,15 +6,14 @@ from contextlib import suppress
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
-from difffl.launcher.away import run_parcel
+from difffl.launcher.backends.bundle import CodeBundle, run_bundle
+from difffl.launcher.backends.compose import WELCOME
+from difffl.launcher.backends.watchdog import end_with
 from difffl.launcher.compose import places
-from difffl.launcher.compose.crew import WELCOME
-from difffl.launcher.lifeline import end_with
-from difffl.launcher.parcel import Parcel
 from difffl.node.errors import Failure
-from difffl.node.link.keys import Key
-from difffl.node.link.wiring import TcpWiring
-from difffl.node.stopping import Interrupted, Stop
+from difffl.node.link.zmq.keys import Key
+from difffl.node.link.zmq.transport import TcpTransport
+from difffl.node.runtime.signals import Interrupted, Stop
 from difffl.node.storage.folder import NodeFolder
 from difffl.node.storage.record import Ending
 
@@ -27,12 +26,12 @@ def run_member(id: str) -> bool:
     stop = Stop().listen()
     if not (line := _call_in(id)):
         return False
-    parcel = Parcel.from_bytes(Path(places.PARCEL).read_bytes())
-    wiring = TcpWiring(Key.read(Path(places.key_path(id))), is_one_machine=True)
+    bundle = CodeBundle.from_bytes(Path(places.BUNDLE).read_bytes())
+    transport = TcpTransport(Key.read(Path(places.key_path(id))), is_one_machine=True)
     shutil.rmtree(_UNPACKED, ignore_errors=True)  # From before a restart.
     try:
         end_with(line)
-        ending, error = run_parcel(parcel, _UNPACKED, NodeFolder(Path(places.OUT), id), wiring, stop)
+        ending, error = run_bundle(bundle, _UNPACKED, NodeFolder(Path(places.OUT), id), transport, stop)
         stop.defer_for_good()
     except Interrupted:
         ending, error = Ending.INTERRUPTED, None

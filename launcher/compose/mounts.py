@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from difffl.launcher.backends.bundle import code_folders, common_root, data_paths, is_relative, located
 from difffl.launcher.compose.places import HOME, SITE
-from difffl.launcher.parcel import code_folders, common_root, data_paths, is_relative, located
+from difffl.node.config.topology import Topology
+from difffl.node.config.values import torchvision_name
 from difffl.node.errors import Mistake
-from difffl.node.topology.settings import Topology
-from difffl.node.topology.values import torchvision_name
 
 Mount = dict[str, Any]
 
@@ -46,7 +46,7 @@ class Mounts:
         paths = [*data_paths(topology, id), *self._extra_data]
         is_downloaded = torchvision_name(topology.data.source)
         if is_downloaded and not topology.data.root:
-            from difffl.node.data.torchvision_sets import DEFAULT_ROOT
+            from difffl.node.data.formats.torchvision_sets import DEFAULT_ROOT
 
             paths.append(DEFAULT_ROOT)
         mounts = {}

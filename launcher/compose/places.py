@@ -16,7 +16,7 @@ OUT = PurePosixPath("/out")
 
 CONTROL = PurePosixPath("/control")
 """The one volume that all share. Nodes cannot write to it."""
-PARCEL, SOCKET, OVER = CONTROL / "parcel", CONTROL / "socket", CONTROL / "over"
+BUNDLE, SOCKET, OVER = CONTROL / "bundle", CONTROL / "socket", CONTROL / "over"
 
 
 def service_name(id: str) -> str:

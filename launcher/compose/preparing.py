@@ -4,15 +4,15 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from difffl.launcher.backends.bundle import CodeBundle
 from difffl.launcher.compose import places
-from difffl.launcher.keying import key_at
-from difffl.launcher.launching import Run, is_over
-from difffl.launcher.parcel import Parcel
+from difffl.launcher.run.launching import Run, is_over
+from difffl.launcher.tools.keys import key_at
+from difffl.node.common.files import replacing, writing
+from difffl.node.config.identity import run_identity
+from difffl.node.config.topology import Topology
 from difffl.node.errors import Occupied
-from difffl.node.files import replacing, writing
 from difffl.node.storage.folder import NodeFolder
-from difffl.node.topology.identity import run_identity
-from difffl.node.topology.settings import Topology
 
 
 def prepare(topology: Topology, out: Path, uid: int) -> None:
@@ -32,8 +32,8 @@ def prepare(topology: Topology, out: Path, uid: int) -> None:
             folder.mkdir(parents=True, exist_ok=True)
         for each in (folder, Path(places.key_folder(id))):
             _give(each, uid, uid)
-    with replacing(Path(places.PARCEL)) as draft:
-        draft.write_bytes(Parcel.pack(topology, run.identity, Path(places.SITE), nodes).to_bytes())
+    with replacing(Path(places.BUNDLE)) as draft:
+        draft.write_bytes(CodeBundle.pack(topology, run.identity, Path(places.SITE), nodes).to_bytes())
     Path(places.OVER).unlink(missing_ok=True)
 
 

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import click
 
-from difffl.launcher.compose.crew import ContainerCrew
+from difffl.launcher.backends.base import Supervisor
+from difffl.launcher.backends.compose import ComposeBackend
 from difffl.launcher.compose.member import run_member
 from difffl.launcher.compose.places import OVER, default_run
 from difffl.launcher.compose.preparing import claim_runs_folder, give_back, prepare
-from difffl.launcher.launching import SLOW_START_SECONDS, conclude, launch_run
 from difffl.launcher.report.background import reporting
-from difffl.launcher.supervision import Supervisor
-from difffl.node.command_line import PATH, Command, file_argument, set_option, topology_of
+from difffl.launcher.run.launching import SLOW_START_SECONDS, conclude, launch_run
+from difffl.node.cli import PATH, Command, file_argument, set_option, topology_of
+from difffl.node.config.topology import Topology
 from difffl.node.errors import Failure
-from difffl.node.stopping import Stop
-from difffl.node.topology.settings import Topology
+from difffl.node.runtime.signals import Stop
 
 _REMEDIES = {
     "FileNotFoundError|no data at": "A node sees only what the Compose file mounts. Write that file anew with "
@@ -53,7 +53,7 @@ def report(file: Path, out: Path, assignments: tuple[str, ...]) -> None:
             result, failure = launch_run(
                 topology,
                 out,
-                lambda: ContainerCrew(Supervisor(stop)),
+                lambda: ComposeBackend(Supervisor(stop)),
                 stop,
                 start_seconds=SLOW_START_SECONDS,
                 report=reporter,

@@ -15,14 +15,14 @@ from pydantic import (
     model_validator,
 )
 
+from difffl.node.common.files import read_json
+from difffl.node.config.identity import run_identity
+from difffl.node.config.sections import Text, label_key
+from difffl.node.config.topology import FORMAT, Format, Topology
+from difffl.node.config.topology_file import mistakes_in, parse_topology
+from difffl.node.config.values import Number, Section, Whole, WrongKey, node_id, one_of, shown
 from difffl.node.errors import Mistake, printable, suggestion
-from difffl.node.files import read_json
-from difffl.node.topology.identity import run_identity
-from difffl.node.topology.reading import mistakes_in, parse_topology
-from difffl.node.topology.sections import Text, label_key
-from difffl.node.topology.settings import FORMAT, Format, Topology
-from difffl.node.topology.values import Number, Section, Whole, WrongKey, node_id, one_of, shown
-from difffl.node.tuning import with_threads
+from difffl.node.runtime.process import with_threads
 
 VARIANTS = "variants"
 MAX_VARIANTS = 200

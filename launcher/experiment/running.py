@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from datetime import timedelta
 from statistics import fmean
 
-from difffl.launcher.display import plain_console
+from difffl.launcher.backends.base import Supervisor
 from difffl.launcher.experiment.plan import VARIANTS, Experiment, Trial
-from difffl.launcher.launching import Crew, Run, is_over, launch_run
-from difffl.launcher.results import Result, gather
-from difffl.launcher.supervision import Supervisor
+from difffl.launcher.run.display import plain_console
+from difffl.launcher.run.launching import Backend, Run, is_over, launch_run
+from difffl.launcher.run.results import Result, gather
+from difffl.node.common.files import writing
+from difffl.node.config.identity import run_identity
 from difffl.node.errors import Failure, Mistake, Occupied
-from difffl.node.files import writing
-from difffl.node.stopping import Stop
+from difffl.node.runtime.process import long_lived
+from difffl.node.runtime.signals import Stop
 from difffl.node.storage.folder import NodeFolder, locked, refuse_other_files
 from difffl.node.storage.inputs import changes
-from difffl.node.topology.identity import run_identity
-from difffl.node.tuning import long_lived
 
 
 def pending_trials(experiment: Experiment) -> list[Trial]:
@@ -76,12 +76,12 @@ def run_trials(experiment: Experiment, pending: Sequence[Trial], stop: Stop) -> 
 
 def _launch(trial: Trial, stop: Stop, is_quiet: bool) -> tuple[str, Failure | None]:
     with long_lived():
-        from difffl.launcher.local import LocalCrew
+        from difffl.launcher.backends.local.backend import LocalBackend
 
-    def make_crew() -> Crew:
-        return LocalCrew(trial.topology, Supervisor(stop))
+    def make_backend() -> Backend:
+        return LocalBackend(trial.topology, Supervisor(stop))
 
-    result, failure = launch_run(trial.topology, trial.folder, make_crew, stop, is_quiet)
+    result, failure = launch_run(trial.topology, trial.folder, make_backend, stop, is_quiet)
     if isinstance(failure, Mistake):
         raise failure
     if not (result.is_complete or has_diverged(trial)):

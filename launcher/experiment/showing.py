@@ -7,7 +7,6 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from difffl.launcher.display import new_table, plain_console
 from difffl.launcher.experiment.plan import Experiment
 from difffl.launcher.experiment.summary import Point, Summary
 from difffl.launcher.experiment.tables import changes, errors, notes, sheets, table
@@ -17,6 +16,7 @@ from difffl.launcher.report.figures import GREY, size
 from difffl.launcher.report.page import Chart, Part, Section
 from difffl.launcher.report.publishing import publish
 from difffl.launcher.report.scores import score_scale
+from difffl.launcher.run.display import new_table, plain_console
 
 Span = tuple[float, float]
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from difffl.launcher.experiment.estimates import Estimate, estimate
 from difffl.launcher.experiment.plan import Experiment, Trial
 from difffl.launcher.experiment.running import has_diverged, honest_result
-from difffl.launcher.results import Result, gather
+from difffl.launcher.run.results import Result, gather
+from difffl.node.config.code import forgetting_own_modules, load_code, named_code
+from difffl.node.config.values import shown
 from difffl.node.errors import Mistake, listing, suggestion
-from difffl.node.topology.code import forgetting_own_modules, load_code, named_code
-from difffl.node.topology.values import shown
 
 _DIRECTIONS = {"accuracy": 1, "rmse": -1, "mae": -1, "loss": -1}
 """1 where higher is better."""
@@ -58,7 +58,7 @@ class Variant:
         return [_mean(points) for _, points in sorted(by_epoch.items())]
 
     def lead_over(self, other: "Variant") -> Estimate | None:
-        """Seed by seed, which takes out the luck of the shards that both were dealt."""
+        """Seed by seed, which takes out the rng of the shards that both were dealt."""
         theirs = other.finals
         differences = [final - theirs[seed] for seed, final in self.finals.items() if seed in theirs]
         return estimate(differences) if differences else None

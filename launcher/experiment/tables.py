@@ -9,8 +9,8 @@ from difffl.launcher.experiment.summary import Point, Summary, Variant
 from difffl.launcher.report.figures import size
 from difffl.launcher.report.page import Table
 from difffl.launcher.report.sheets import Cell, Sheet
+from difffl.node.config.values import shown
 from difffl.node.storage.metrics import score_text
-from difffl.node.topology.values import shown
 
 
 def table(summary: Summary) -> Table:

@@ -73,7 +73,7 @@ def _start() -> subprocess.Popen[bytes]:
 
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    from difffl.node.tuning import long_lived
+    from difffl.node.runtime.process import long_lived
 
     with long_lived():
         from difffl.launcher.report.contents import write_report

@@ -14,8 +14,8 @@ from difffl.launcher.report.runs import RunHistory, counted
 from difffl.launcher.report.scores import score_sections, spreads
 from difffl.launcher.report.settings import settings_section
 from difffl.launcher.report.weights import weights_section
+from difffl.node.runtime.process import long_lived
 from difffl.node.storage.metrics import score_text
-from difffl.node.tuning import long_lived
 
 
 def write_report(folders: Sequence[Path], file: Path) -> None:
@@ -80,6 +80,6 @@ def _method(run: RunHistory) -> str:
         method += ", with the guard on" if topology.algorithm.guard else ""
     else:
         method += " training, with no exchange"
-    split = f", split {topology.data.split}" if topology.data.is_dealt else ""
+    split = f", split {topology.data.split}" if topology.data.is_partitioned else ""
     source = topology.data.source if topology.data.is_files else Path(topology.data.source).name
     return f"{method}. Model {Path(topology.model).name}; data {source}{split}; seed {topology.seed}."

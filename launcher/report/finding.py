@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from difffl.launcher.report.runs import NodeHistory, RunHistory, counted
+from difffl.node.config.topology import Topology
+from difffl.node.config.topology_file import read_stored_topology
 from difffl.node.errors import Mistake, printable
 from difffl.node.storage.folder import NODES, TOPOLOGY, NodeFolder
 from difffl.node.storage.metrics import parse_lines
 from difffl.node.storage.record import Record
-from difffl.node.topology.reading import read_stored_topology
-from difffl.node.topology.settings import Topology
 
 _LOG_LINES, _LOG_BYTES = 20, 2**14
 _OWN = {"model": '"own code"', "data.source": '"own data"'}

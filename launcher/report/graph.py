@@ -18,7 +18,7 @@ from difffl.launcher.report.nodes import node_labels
 from difffl.launcher.report.page import Chart, Section
 from difffl.launcher.report.runs import RunHistory, score_of
 from difffl.launcher.report.scores import score_scale
-from difffl.node.topology.sections import CENTRALIZED
+from difffl.node.config.sections import CENTRALIZED
 
 _MOST_LABELLED = 40
 _NAMED_AMONG_MANY = 5

@@ -10,9 +10,9 @@ from pathlib import Path
 from difffl.launcher.report.figures import render
 from difffl.launcher.report.page import SIGNATURE, Chart, Section, page_html
 from difffl.launcher.report.sheets import Sheet, write_csv
+from difffl.node.common.files import replacing, writing
 from difffl.node.errors import Mistake
-from difffl.node.files import replacing, writing
-from difffl.node.tuning import cores
+from difffl.node.runtime.process import cores
 
 _INVENTORY = ".written-by-difffl"
 _PATIENCE_SECONDS = 300

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from difffl.node.config.topology import Topology
 from difffl.node.storage.metrics import Line, Scores
 from difffl.node.storage.record import BEST_TO_WORST, Record, Status
-from difffl.node.topology.settings import Topology
 
 
 @dataclass

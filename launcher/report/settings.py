@@ -7,7 +7,7 @@ from pathlib import Path
 from difffl.launcher.report.page import Section, Table
 from difffl.launcher.report.runs import RunHistory, counted
 from difffl.launcher.report.sheets import Sheet
-from difffl.node.topology.identity import digest, shared_identity
+from difffl.node.config.identity import digest, shared_identity
 
 _OWN = "the nodes' own "
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from difffl.node import memory
-from difffl.node.products import inner
+from difffl.node.common.arrays import empty_array, inner
 
 _STRETCH = 2**18
 """Long vectors are worked through so many numbers at a time, which stay in the cache."""
@@ -20,7 +19,7 @@ _HAS_OPENBLAS = "openblas" in np.show_config(mode="dicts")["Build Dependencies"]
 
 
 def empty(count: int, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(memory.vector(count, np.float64 if dtype is torch.float64 else np.float32))
+    return torch.from_numpy(empty_array(count, np.float64 if dtype is torch.float64 else np.float32))
 
 
 def dot(one: Tensor, other: Tensor) -> float:

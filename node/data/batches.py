@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
+from difffl.node.common.seeds import derive, generator
 from difffl.node.data.pool import Samples
 from difffl.node.data.workers import read_by_workers
 from difffl.node.errors import Mistake
-from difffl.node.seeds import derive, generator
 
 Batch = tuple[Any, Any]
 

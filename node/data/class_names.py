@@ -2,9 +2,9 @@
 
 from torch.utils.data import ConcatDataset, Subset
 
+from difffl.node.config.sections import label_key
 from difffl.node.data.pool import Samples
 from difffl.node.errors import Mistake, listing
-from difffl.node.topology.sections import label_key
 
 
 def class_names(*data_sets: Samples) -> tuple[str, ...] | None:

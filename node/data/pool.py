@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import TensorDataset
 
-from difffl.node.seeds import generator
+from difffl.node.common.seeds import generator
+from difffl.node.errors import Mistake
 
 Indices = NDArray[np.int64]
 Samples = Any
@@ -30,3 +34,37 @@ class Pool:
         held_count = min(max(1, round(share * count)), count - 1)
         held, kept = map(np.sort, np.split(generator("held out", *purpose).permutation(count), [held_count]))
         return type(self)(self.labels[kept], lambda indices: self.take(kept[indices]), self.take(held))
+
+
+MAX_CACHED_BYTES = 256 * 2**20
+_MOST_NAMED = 100
+
+
+@dataclass(frozen=True)
+class LazySamples:
+    decode: Callable[[int], Tensor]
+    indices: Indices
+    targets: Tensor
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, at: int) -> tuple[Tensor, Tensor]:
+        return self.decode(int(self.indices[at])), self.targets[at]
+
+
+def decoded(decode: Callable[[int], Tensor], labels: Indices, indices: Indices) -> Samples:
+    """Decoded once where that fits in memory, and otherwise each time they are used."""
+    lazy = LazySamples(decode, indices, torch.from_numpy(labels[indices]))
+    if not len(lazy) or (first := lazy[0][0]).nbytes * len(lazy) > MAX_CACHED_BYTES:
+        return lazy
+    inputs = first.new_empty((len(lazy), *first.shape))
+    unreadable = []
+    for at in range(len(lazy)):
+        try:
+            inputs[at] = lazy[at][0]
+        except Mistake as mistake:
+            unreadable.append(f"\n  {mistake}")
+    if unreadable:
+        raise Mistake(f"mend or remove these files:{''.join(unreadable[:_MOST_NAMED])}")
+    return TensorDataset(inputs, lazy.targets)

@@ -8,20 +8,20 @@ from typing import NamedTuple
 import numpy as np
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
 
+from difffl.node.common.seeds import seed_everything
+from difffl.node.config.code import load_code
+from difffl.node.config.sections import CENTRALIZED
+from difffl.node.config.topology import Topology
+from difffl.node.config.values import torchvision_name
 from difffl.node.data import mnist
-from difffl.node.data.arrays import array_pool
 from difffl.node.data.batches import Batches
-from difffl.node.data.idx import idx_files, idx_pool
+from difffl.node.data.formats.idx import idx_files, idx_pool
+from difffl.node.data.formats.npz import array_pool
+from difffl.node.data.formats.torchvision_sets import torchvision_pool
+from difffl.node.data.partitions import partition
 from difffl.node.data.pixels import DEFAULT_IMAGE_SIZE
 from difffl.node.data.pool import Indices, Pool, Samples
-from difffl.node.data.splits import deal
-from difffl.node.data.torchvision_sets import torchvision_pool
 from difffl.node.errors import Mistake, suggestion
-from difffl.node.seeds import seed_everything
-from difffl.node.topology.code import load_code
-from difffl.node.topology.sections import CENTRALIZED
-from difffl.node.topology.settings import Topology
-from difffl.node.topology.values import torchvision_name
 
 
 class NodeData(NamedTuple):
@@ -38,20 +38,20 @@ class Source:
         self._topology = topology
 
     def preload(self) -> None:
-        if self._topology.data.is_dealt:
+        if self._topology.data.is_partitioned:
             _ = self._shards
 
     def load(self, id: str) -> NodeData:
         classes = len(self._topology.data.labels or ()) or None
-        if self._topology.data.is_dealt:
+        if self._topology.data.is_partitioned:
             train = self._pool.take(self._shard(id))
             return NodeData(train, self._pool.test, classes or int(self._pool.labels.max()) + 1)
         trains, tests = zip(*map(self._own, self._owners(id)), strict=True)
         return NodeData(_joined(trains), _joined(tests), classes)
 
-    def dealt_classes(self, id: str) -> dict[int, int] | None:
+    def partition_classes(self, id: str) -> dict[int, int] | None:
         """A count for each class that the node has. A node's own data is nobody else's business."""
-        if not self._topology.data.is_dealt:
+        if not self._topology.data.is_partitioned:
             return None
         labels, counts = np.unique(self._pool.labels[self._shard(id)], return_counts=True)
         return dict(zip(labels.tolist(), counts.tolist(), strict=True))
@@ -75,7 +75,7 @@ class Source:
 
     @cached_property
     def _shards(self) -> dict[str, Indices]:
-        return deal(self._topology, self._pool.labels)
+        return partition(self._topology, self._pool.labels)
 
     def _own(self, id: str) -> tuple[Samples, Samples]:
         topology = self._topology
@@ -106,7 +106,7 @@ class Source:
             raise Mistake(f"no data at {path}{suggestion(path.name, (each.name for each in path.parent.glob('*')))}")
         if not path.is_dir():
             return array_pool(path, self._topology)
-        from difffl.node.data.image_folder import image_pool
+        from difffl.node.data.formats.image_folder import image_pool
 
         pool = image_pool(path, data.labels, data.image_size or DEFAULT_IMAGE_SIZE)
         if not len(pool.labels):

@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from difffl.node.aggregation.shared_state import refuse_too_large
+from difffl.node.config.sections import MAX_LABELS
+from difffl.node.config.topology import Topology
 from difffl.node.data.batches import Batch, Batches
 from difffl.node.data.class_names import class_names
 from difffl.node.data.pixels import has_channels_last
 from difffl.node.data.sources import Source
 from difffl.node.errors import Mistake
 from difffl.node.learning.devices import claim_device, move_model, on_device
+from difffl.node.learning.evaluator import Evaluator
 from difffl.node.learning.freezing import testing_mode
 from difffl.node.learning.loss_calls import Measure, Scored, first_call
 from difffl.node.learning.losses import cross_entropy, mse, own_loss, takes_classes, target_form
@@ -21,13 +25,9 @@ from difffl.node.learning.metrics import build_metrics
 from difffl.node.learning.models import build_model, is_sized_from_data, seed_for_model
 from difffl.node.learning.outputs import Joiner, described, prediction
 from difffl.node.learning.probes import Broadcast, caller, explained, find_class_axis, measuring, sample_sizes
-from difffl.node.learning.shared_state import refuse_too_large
 from difffl.node.learning.survey import Survey, survey
 from difffl.node.learning.task import Predictor, Task, is_finite, refuse_not_finite
-from difffl.node.learning.testing import Tester
 from difffl.node.storage.record import Sizing
-from difffl.node.topology.sections import MAX_LABELS
-from difffl.node.topology.settings import Topology
 
 
 def build_task(topology: Topology, id: str, source: Source) -> Task:
@@ -63,7 +63,7 @@ def build_task(topology: Topology, id: str, source: Source) -> Task:
             sizing=sizing,
             sample_numbers=max(sizes),
             classes=class_names(data.train, data.test),
-            scale=None if topology.data.is_dealt or not topology.data.check_scales else surveys["training"].scale,
+            scale=None if topology.data.is_partitioned or not topology.data.check_scales else surveys["training"].scale,
         )
         for part, batches in parts.items():
             _check_values(task, part, batches, surveys[part].suspects)
@@ -152,4 +152,4 @@ def _check_metric(task: Task, topology: Topology, name: str, batch: Batch) -> No
     finally:
         metric.reset()
     with explained(f"the metric {name} cannot take the test set, of which two samples give {described(output)}"):
-        Tester(topology, replace(task, metrics={name: metric})).test(lambda: None)
+        Evaluator(topology, replace(task, metrics={name: metric})).test(lambda: None)

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import LBFGS
 
+from difffl.node.common.seeds import random_state, restore_random_state, seed_everything
+from difffl.node.config.topology import Topology
 from difffl.node.data.batches import Batch
 from difffl.node.learning.optimizers import build_optimizer, schedule
 from difffl.node.learning.task import Task, refuse_not_finite
-from difffl.node.seeds import random_state, restore_random_state, seed_everything
-from difffl.node.topology.settings import Topology
 
 
 class Learner:

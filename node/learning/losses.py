@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from difffl.node.config.code import load_code, named_code
+from difffl.node.config.topology import Topology
 from difffl.node.errors import Mistake
 from difffl.node.learning.loss_calls import LossCall, Measure, Scored, first_call
 from difffl.node.learning.outputs import both_described, has_one_for_each, is_whole, prediction
-from difffl.node.topology.code import load_code, named_code
-from difffl.node.topology.settings import Topology
 
 _FEW_CLASSES, _MANY_ROWS = 16, 256
 

@@ -6,13 +6,13 @@ from math import ceil, prod
 import torch
 from torch import Tensor, nn
 
+from difffl.node.common.seeds import seed_everything
+from difffl.node.config.code import load_code, named_code
+from difffl.node.config.topology import Topology
+from difffl.node.config.values import torchvision_name
 from difffl.node.errors import suggestion
 from difffl.node.learning.devices import PortablePool
-from difffl.node.seeds import seed_everything
 from difffl.node.storage.record import Sizing
-from difffl.node.topology.code import load_code, named_code
-from difffl.node.topology.settings import Topology
-from difffl.node.topology.values import torchvision_name
 
 
 def mlp(sizing: Sizing) -> nn.Module:

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from difffl.node.config.code import load_code, named_code
+from difffl.node.config.topology import Topology
 from difffl.node.errors import suggestion
-from difffl.node.topology.code import load_code, named_code
-from difffl.node.topology.settings import Topology
 
 Schedule = Callable[[int, int], float]
 """From the round, counted from 1, and the number of rounds to a factor on the step size."""

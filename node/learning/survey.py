@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from difffl.node.config.sections import MAX_LABELS
 from difffl.node.data.batches import Batch, Batches
-from difffl.node.data.lazy import LazySamples
+from difffl.node.data.pool import LazySamples
 from difffl.node.learning.loss_calls import IGNORED_LABEL
 from difffl.node.learning.outputs import is_whole, tensors_in
 from difffl.node.learning.task import is_finite
-from difffl.node.topology.sections import MAX_LABELS
 
 _SECONDS = 10
 _SAMPLES_AT_ONCE = 64

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from difffl.node.common.files import replacing, writing
 from difffl.node.errors import Failure
-from difffl.node.files import replacing, writing
 from difffl.node.storage.folder import LATEST, PREVIOUS, NodeFolder
 from difffl.node.storage.record import Record
 from difffl.node.storage.tensors import Damaged, read_tree, write_tree

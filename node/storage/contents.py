@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+from difffl.node.config.identity import digest
 from difffl.node.storage.record import Contents
-from difffl.node.topology.identity import digest
 
 log = logging.getLogger(__name__)
 

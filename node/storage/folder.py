@@ -9,16 +9,15 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from difffl.node.common.files import is_draft, is_json, read_json, remove_drafts, replace_text, writing
+from difffl.node.config.code import code_digest
+from difffl.node.config.identity import Identity, differences, digest, graph_of, shared_identity
+from difffl.node.config.topology import Topology
+from difffl.node.config.topology_file import read_stored_topology, topology_text
 from difffl.node.errors import Mistake, Occupied, listing
-from difffl.node.files import is_draft, is_json, read_json, remove_drafts, replace_text, writing
 from difffl.node.storage.inputs import Changes, changes, without_given_code
 from difffl.node.storage.metrics import parse_lines
 from difffl.node.storage.record import FORMAT, Inputs, Record
-from difffl.node.topology.code import code_digest
-from difffl.node.topology.identity import Identity, differences, digest, graph_of, shared_identity
-from difffl.node.topology.reading import read_stored_topology
-from difffl.node.topology.settings import Topology
-from difffl.node.topology.writing import topology_text
 
 NODES, TOPOLOGY, RESULT = "nodes", "topology.json", "result.json"
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 from torch.utils.data import TensorDataset
 
+from difffl.node.common.files import replacing
+from difffl.node.config.topology import Topology
 from difffl.node.data.pool import Pool, Samples
 from difffl.node.data.sources import Source
-from difffl.node.files import replacing
 from difffl.node.storage.folder import NodeFolder
 from difffl.node.storage.tensors import Damaged, read_tree, write_tree
-from difffl.node.topology.settings import Topology
 
 log = logging.getLogger(__name__)
 

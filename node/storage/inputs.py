@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from difffl.node.files import read_json
+from difffl.node.common.files import read_json
+from difffl.node.config.code import GIVEN_PREFIX, code_digest, code_file, import_folders, named_code
+from difffl.node.config.identity import Identity
+from difffl.node.config.modules import import_path, is_library, own_modules
+from difffl.node.config.sections import CENTRALIZED
+from difffl.node.config.topology import Topology
+from difffl.node.config.values import torchvision_name
 from difffl.node.storage.contents import contents_of
 from difffl.node.storage.record import Contents, Inputs
-from difffl.node.topology.code import GIVEN_PREFIX, code_digest, code_file, import_folders, named_code
-from difffl.node.topology.identity import Identity
-from difffl.node.topology.modules import import_path, is_library, own_modules
-from difffl.node.topology.sections import CENTRALIZED
-from difffl.node.topology.settings import Topology
-from difffl.node.topology.values import torchvision_name
 
 _SETTING = "data."
 """Data that a setting names is known by that setting, so that it may move."""
@@ -36,7 +36,7 @@ def named_data(topology: Topology, id: str) -> dict[str, Path]:
         # torchvision holds its own downloads to their checksums, but these files are read as they are.
         places["data.root"] = topology.path(data.root) / "*-ubyte.gz"
         places["data.root, unpacked"] = topology.path(data.root) / "*-ubyte"
-    is_pooling = topology.algorithm.strategy == CENTRALIZED and not data.is_dealt
+    is_pooling = topology.algorithm.strategy == CENTRALIZED and not data.is_partitioned
     for owner in (topology.by_id if is_pooling else [id]) if data.is_files else ():
         whose = f" of {owner}" if is_pooling else ""
         own = topology.by_id[owner].data if owner in topology.by_id else None

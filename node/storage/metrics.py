@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from difffl.node.files import flush_to_disk, replace_text, writing
+from difffl.node.common.files import flush_to_disk, replace_text, writing
 
 
 class Scores(BaseModel):
@@ -50,7 +50,7 @@ def parse_lines(contents: bytes) -> Iterator[Line]:
             yield Line.model_validate_json(text)
 
 
-class MetricsFile:
+class MetricsLog:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.last = next(reversed(self._read()), None)

@@ -10,14 +10,21 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from difffl.node.topology.modules import is_library
+from difffl.node.config.modules import is_library
 
 _FILES_OF_A_KIND = 20
 """With more than these read from one folder, all of their kind in it count."""
 _MOST_CALLS = 50_000
 """Following calls slows Python down."""
 _SAMPLING = ("__getitem__", "__getitems__", "__iter__")
-_NOT_FOR_DATA = ("importlib", "_frozen_importlib", "pkgutil", "torch._dynamo", "torch._inductor", "difffl.node.running")
+_NOT_FOR_DATA = (
+    "importlib",
+    "_frozen_importlib",
+    "pkgutil",
+    "torch._dynamo",
+    "torch._inductor",
+    "difffl.node.runtime.lifecycle",
+)
 _NO_DATA = (".py", ".pyc", ".so", ".pyd", ".lock")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/")
 

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from difffl.launcher.api import launch
-    from difffl.launcher.results import Result
-    from difffl.launcher.trained import load_model
+    from difffl.launcher.api.launch import launch
+    from difffl.launcher.api.trained import load_model
+    from difffl.launcher.run.results import Result
     from difffl.node.algorithm.weights import Contribution
     from difffl.node.data.pixels import load_image
     from difffl.node.errors import Failure, Mistake
@@ -21,11 +21,11 @@ _HOMES = {
     "Failure": "node.errors",
     "Mistake": "node.errors",
     "Peer": "node.peer",
-    "Result": "launcher.results",
+    "Result": "launcher.run.results",
     "freeze": "node.learning.freezing",
-    "launch": "launcher.api",
+    "launch": "launcher.api.launch",
     "load_image": "node.data.pixels",
-    "load_model": "launcher.trained",
+    "load_model": "launcher.api.trained",
 }
 
 

@@ -8,8 +8,8 @@ SAMPLES = {"a": 7, "b": 30, "c": 12, "d": 55, "e": 21, "f": 40}
 
 
 def arrays(node):
-    luck = np.random.RandomState(ord(node))
-    inputs = (luck.randn(SAMPLES[node], 5) + luck.randn(5)).astype(np.float32)
+    rng = np.random.RandomState(ord(node))
+    inputs = (rng.randn(SAMPLES[node], 5) + rng.randn(5)).astype(np.float32)
     return inputs, (inputs @ np.random.RandomState(0).randn(5, 3)).argmax(1)
 
 

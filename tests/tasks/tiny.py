@@ -17,7 +17,7 @@ def model():
 
 
 def wide():
-    """Its snapshots are sent without a copy, and in several pieces over TCP."""
+    """Its snapshots are sent without a copy, and in several chunks over TCP."""
     return nn.Sequential(nn.Linear(8, 2000), nn.Tanh(), nn.Linear(2000, 3))
 
 

@@ -1,0 +1,42 @@
+"""No node outlives its launcher, and each can be asked to stop on any system."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from difffl.node.storage.record import Ending
+
+_ORPHAN_SECONDS = 3
+
+
+def stop_with(line: Connection) -> None:
+    """Once the line closes or speaks, this process saves its work and ends, in its own time."""
+    threading.Thread(target=_ask_to_stop, args=[line], daemon=True).start()
+
+
+def end_with(watchdog_line: Connection, leftovers: Path | None = None) -> None:
+    """Once the line closes or speaks, this process gets a moment to save its work, and ends whatever it is doing."""
+
+    def watch() -> None:
+        _ask_to_stop(watchdog_line, leftovers)
+        time.sleep(_ORPHAN_SECONDS)
+        os._exit(Ending.INTERRUPTED)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _ask_to_stop(line: Connection, leftovers: Path | None = None) -> None:
+    with suppress(OSError):
+        line.poll(None)
+    if leftovers:
+        shutil.rmtree(leftovers, ignore_errors=True)
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGTERM)  # There, os.kill ends the process without calling its handler.
+    else:
+        os.kill(os.getpid(), signal.SIGTERM)  # It also wakes a main thread that is blocked.

@@ -1,0 +1,1 @@
+"""Following a run and gathering its result, whichever backend starts its nodes."""

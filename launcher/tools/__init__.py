@@ -1,0 +1,1 @@
+"""What the small commands do: `check`, `keys`, `topology` and `watch`."""

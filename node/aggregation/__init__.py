@@ -1,0 +1,1 @@
+"""A model through a round: flattened, encoded, combined and written back."""

@@ -1,0 +1,237 @@
+"""The sections of a topology file, with their defaults."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+
+from difffl.node.config.values import (
+    Count,
+    NodeId,
+    Number,
+    Seconds,
+    Section,
+    StepSize,
+    Whole,
+    WrongKey,
+    code_name,
+    code_or_one_of,
+    is_path,
+    one_of,
+    shown,
+    torchvision_name,
+)
+
+CENTRALIZED, CORRECTED = "centralized", "corrected"
+GUARD_FACTOR = 3.0
+MAX_LABELS = 100_000
+PARTITION_KEYS = ("samples", "split", "skewed", "classes_per_node", "alpha")
+_CORRECTION = {"weights": "metropolis", "beta": 0.85, "rho": 0.9, "gamma": 0.5}
+
+
+def _code(text: str) -> str:
+    if not code_name(text):
+        raise ValueError(f'{shown(text)} does not name a function, as "task.py:name" does')
+    return text
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"cpu|mps|cuda(:[0-9]+)?", text.lower()):
+        raise ValueError(f"{shown(text)} is not cpu, mps, cuda or cuda:N")
+    return text.lower()
+
+
+def label_key(name: str) -> str:
+    """A class is the same in any letter case, and however a file system spells its accents."""
+    return unicodedata.normalize("NFC", name.strip()).casefold()
+
+
+def _label_names(given: object) -> object:
+    """A count stands for the names 0, 1, 2, ..."""
+    if type(given) is int:
+        if not 0 < given <= MAX_LABELS:
+            raise ValueError(f"expected the classes' names, or their count from 1 to {MAX_LABELS:,}")
+        return [str(label) for label in range(given)]
+    return [str(name) if type(name) is int else name for name in given] if isinstance(given, list) else given
+
+
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    seen: set[str] = set()
+    for name in names:
+        if label_key(name) in seen:
+            raise ValueError(f"{shown(name)} is given twice")
+        seen.add(label_key(name))
+    return names
+
+
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Device = Annotated[str, AfterValidator(_device)]
+Samples = Annotated[Count, Field(le=10**6)]
+# Without it pydantic builds an error for each wrong entry of a list, however long.
+Ids = Annotated[tuple[NodeId, ...], Field(fail_fast=True)]
+Arguments = dict[str, JsonValue]
+Labels = Annotated[
+    tuple[Text, ...],
+    Field(min_length=1, max_length=MAX_LABELS, fail_fast=True),
+    BeforeValidator(_label_names),
+    AfterValidator(_distinct),
+]
+_SOURCE = code_or_one_of("mnist", also=(torchvision_name, is_path), like='"torchvision:CIFAR10", "data/{id}", ')
+
+
+def _guard_factor(given: object) -> object:
+    return {"true": GUARD_FACTOR, "false": None}.get(str(given).strip().lower(), given)
+
+
+class Algorithm(Section):
+    strategy: Annotated[str, one_of("diffusion", "consensus", CORRECTED, "individual", CENTRALIZED)] = "diffusion"
+    weights: Annotated[str, code_or_one_of("adaptive", "constant", "metropolis")] = "adaptive"
+    weights_arguments: Arguments | None = None
+    gompertz: Annotated[Number, Field(ge=0, le=10**6)] = 5.0
+    epsilon: Annotated[Number, Field(ge=0, le=1)] = 0.5
+    beta: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    rho: Annotated[Number, Field(ge=0, le=1)] | None = None
+    gamma: Annotated[Number, Field(ge=0, le=1)] | None = None
+    guard: Annotated[Annotated[Number, Field(gt=1, le=10**6)] | None, BeforeValidator(_guard_factor)] = None
+    liars: Annotated[Ids, Field(min_length=1)] | None = None
+    lie: Annotated[str, AfterValidator(_code)] | None = None
+
+    @property
+    def unused_keys(self) -> dict[str, str]:
+        """Those that have no effect, each with the reason."""
+        idle = {}
+        if self.strategy != "consensus":
+            idle["epsilon"] = f'only the strategy "consensus" uses it, and the strategy is "{self.strategy}"'
+        if self.weights != "adaptive":
+            idle["gompertz"] = f'only the weights "adaptive" use it, and the weights are {shown(self.weights)}'
+        elif self.strategy in ("individual", CENTRALIZED):
+            idle["gompertz"] = f'the strategy "{self.strategy}" weighs no neighbours'
+        return idle
+
+    @property
+    def idle_keys(self) -> dict[str, str]:
+        """The unused keys that were changed all the same."""
+        fields = Algorithm.model_fields
+        return {key: why for key, why in self.unused_keys.items() if getattr(self, key) != fields[key].default}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_the_correction(cls, given: object) -> object:
+        if not isinstance(given, dict) or str(given.get("strategy")).strip().lower() != CORRECTED:
+            return given
+        return _CORRECTION | {key: each for key, each in given.items() if each is not None or key not in _CORRECTION}
+
+    @model_validator(mode="after")
+    def _refuse_what_would_be_ignored(self) -> Self:
+        if self.weights_arguments and not code_name(self.weights):
+            raise WrongKey("weights_arguments", f'only a rule of your own takes them, and "{self.weights}" is built in')
+        if self.strategy == CORRECTED and self.weights != "metropolis":
+            raise WrongKey("weights", f'the strategy "corrected" needs "metropolis", not {shown(self.weights)}')
+        for key in ("beta", "rho", "gamma"):
+            if self.strategy != CORRECTED and getattr(self, key) is not None:
+                raise WrongKey(key, f'only the strategy "corrected" uses it, and the strategy is "{self.strategy}"')
+        if bool(self.liars) != bool(self.lie):
+            raise WrongKey("lie" if self.liars else "liars", "missing; `liars` and `lie` go together")
+        return self
+
+
+class Training(Section):
+    epochs: Count = 30
+    rounds_per_epoch: Count = 6
+    batch_size: Count = 10
+    step_size: StepSize = 0.01
+    init: Annotated[str, one_of("shared", "independent")] = "shared"
+    local_steps: Count | None = None
+    loss: Annotated[str, code_or_one_of("cross_entropy", "mse")] = "cross_entropy"
+    metrics: Annotated[tuple[Annotated[str, code_or_one_of("mae", "rmse")], ...], Field(fail_fast=True)] = ()
+    optimizer: Annotated[Text, AfterValidator(str.lower)] = "sgd"
+    optimizer_arguments: Arguments | None = None
+    schedule: Annotated[str, code_or_one_of("constant", "cosine", "linear")] = "constant"
+    test_every: Count = 1
+    test_batch_size: Count | None = None
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    device: Device = "cpu"
+    checkpoint_seconds: Annotated[Number, Field(ge=0)] = 30.0
+
+    @property
+    def rounds(self) -> int:
+        return self.epochs * self.rounds_per_epoch
+
+    def epoch_to_test(self, round: int) -> int | None:
+        """The epoch that ends with this round, if the model is tested after it."""
+        epoch, into_next = divmod(round, self.rounds_per_epoch)
+        return epoch if epoch and not into_next and (epoch % self.test_every == 0 or epoch == self.epochs) else None
+
+    @model_validator(mode="after")
+    def _refuse_a_second_step_size(self) -> Self:
+        if "lr" in (self.optimizer_arguments or {}):
+            raise WrongKey("optimizer_arguments.lr", "give it as training.step_size")
+        return self
+
+
+class Data(Section):
+    source: Annotated[Text, _SOURCE] = "mnist"
+    samples: Samples = 600
+    split: Annotated[str, one_of("iid", "mixed", "classes", "dirichlet")] = "mixed"
+    skewed: Ids | None = None
+    classes_per_node: Count = 2
+    alpha: Annotated[Number, Field(gt=0, le=10**6)] = 0.5
+    root: Text | None = None
+    labels: Labels | None = None
+    test: Text | None = None
+    test_share: Annotated[Number, Field(gt=0, lt=1)] = 0.2
+    image_size: Annotated[Count, Field(le=4096)] | None = None
+    workers: Annotated[Whole, Field(ge=0, le=256)] = 0
+    check_scales: bool = True
+
+    @property
+    def is_files(self) -> bool:
+        return is_path(self.source)
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether one data set is dealt out to the nodes, as opposed to each having its own."""
+        return not code_name(self.source) and "{id}" not in self.source
+
+    @property
+    def unused_keys(self) -> set[str]:
+        """The keys that mean nothing for this kind of source."""
+        unused = set() if self.is_partitioned else set(PARTITION_KEYS)
+        if not self.is_files:
+            unused |= {"test", "test_share"}
+        if not torchvision_name(self.source):
+            unused |= {"root"} if self.is_files else {"root", "image_size"}
+        return unused
+
+    @model_validator(mode="after")
+    def _refuse_what_would_be_ignored(self) -> Self:
+        if not self.is_partitioned:
+            refuse_partition_keys(self, PARTITION_KEYS, "")
+        elif self.is_files and "split" not in self.model_fields_set:
+            raise WrongKey(
+                "source", "put {id} in the path to give each node its own, or set data.split to partition it out"
+            )
+        elif "{id}" in (self.test or ""):
+            raise WrongKey("test", "a data set that is dealt out has one test set; remove {id}")
+        for key in sorted(self.unused_keys & self.model_fields_set):
+            if getattr(self, key) != Data.model_fields[key].default:
+                raise WrongKey(key, f"the source {shown(self.source)} has no use for it")
+        for key, split in (("skewed", "mixed"), ("classes_per_node", "classes"), ("alpha", "dirichlet")):
+            if self.split != split and getattr(self, key) != Data.model_fields[key].default:
+                raise WrongKey(key, f'only the split "{split}" uses it, and data.split is "{self.split}"')
+        return self
+
+
+def refuse_partition_keys(section: Section, keys: Iterable[str], prefix: str) -> None:
+    for key in keys:
+        if key in section.model_fields_set and getattr(section, key) is not None:
+            raise WrongKey(prefix + key, "each node has its own data, which is used whole; remove this key")
+
+
+class Link(Section):
+    codec: Annotated[str, one_of("none", "bf16", "int8", "int4")] = "none"
+    timeout: Seconds = 30.0
+    join_timeout: Seconds = 600.0
+    deadline: Seconds = 3600.0

@@ -1,0 +1,76 @@
+"""A folder of images, with a subfolder for each class."""
+
+import logging
+import unicodedata
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from difffl.node.config.sections import label_key
+from difffl.node.data.pixels import load_image
+from difffl.node.data.pool import Pool, decoded
+from difffl.node.errors import Mistake, listing, suggestion
+
+log = logging.getLogger(__name__)
+
+_KINDS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TGA", "TIFF", "WEBP"}
+_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+
+
+def image_pool(folder: Path, labels: Sequence[str] | None, size: int) -> Pool:
+    subfolders = [each for each in _entries(folder) if each.is_dir()]
+    if not subfolders:
+        raise Mistake(f"{folder} has no subfolders; put the images of each class in one, such as {folder / 'cat'}")
+    if labels is None:
+        here = listing(f'"{each.name}"' for each in subfolders)
+        raise Mistake(f"image folders need data.labels, the classes of the whole network; {folder} has [{here}]")
+    numbers = {label_key(name): number for number, name in enumerate(labels)}
+    readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _KINDS}
+    files, classes = [], []
+    skipped = [each for each in _entries(folder) if not each.is_dir()]
+    for subfolder in subfolders:
+        if label_key(subfolder.name) not in numbers:
+            raise Mistake(f'{subfolder}: "{subfolder.name}" is not in data.labels{_hint(subfolder.name, labels)}')
+        for file in _files(subfolder, set()):
+            if file.suffix.lower() in readable:
+                files.append(file)
+                classes.append(numbers[label_key(subfolder.name)])
+            else:
+                skipped.append(file)
+    if skipped:
+        log.warning(
+            "left out, as outside a class's folder or not of a known image format: %s", listing(skipped, most=3)
+        )
+    targets = np.array(classes, np.int64)
+    return Pool(targets, partial(decoded, partial(_load, files, size), targets))
+
+
+def _hint(name: str, labels: Sequence[str]) -> str:
+    if name.lower() in ("train", "test", "val", "valid", "validation"):
+        return '; point data.source at the training part, as in "data/{id}/train", and data.test at the test part'
+    if all(map(str.isdecimal, labels)) and not name.isdecimal():
+        return "; give data.labels as the list of the subfolders' names"
+    return suggestion(name, labels)
+
+
+def _load(files: list[Path], size: int, index: int) -> Tensor:
+    return load_image(files[index], size)
+
+
+def _entries(folder: Path) -> list[Path]:
+    """In the same order on every system, without what file managers leave behind."""
+    try:
+        kept = [each for each in folder.iterdir() if each.name[0] != "." and each.name.lower() not in _LITTER]
+    except OSError as error:
+        raise Mistake(f"{folder}: {error.strerror}") from None
+    return sorted(kept, key=lambda each: unicodedata.normalize("NFC", each.name))
+
+
+def _files(folder: Path, above: set[Path]) -> list[Path]:
+    if (real := folder.resolve()) in above:
+        return []  # A link that leads back up.
+    return [file for each in _entries(folder) for file in (_files(each, above | {real}) if each.is_dir() else [each])]

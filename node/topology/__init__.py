@@ -1,1 +1,0 @@
-"""The topology file, as typed and frozen settings."""
