@@ -19,7 +19,7 @@ def train(peer: Peer, learner: Learner, evaluator: Evaluator, checkpointer: Chec
         test_if_due()
         while peer.round <= peer.rounds:
             with checkpointer.timing("training"):
-                for _ in learner.adapt(peer.round):
+                for _ in learner.adapt(peer.round, peer.before_step):
                     peer.after_step(learner.steps)
                     checkpointer.pause()
             with checkpointer.timing("exchanging"):

@@ -79,8 +79,8 @@ def node(
 
     stop = Stop().listen()
     topology = topology_of(file, assignments)
-    if (id := topology.find(typed_id)) not in topology.running:
-        raise topology.mistake("algorithm.strategy", '"centralized" is a baseline for difffl-launch only')
+    topology.require_separate_sites()
+    id = topology.find(typed_id)
     topology = with_threads(topology, nodes_here=nodes_beside(topology, id))
     prepare_process(topology.training.threads or 1)
     from difffl.node.link.zmq.transport import TcpTransport

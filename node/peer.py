@@ -4,7 +4,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -16,8 +15,8 @@ from torch import nn
 from difffl.node.aggregation import unfreezing
 from difffl.node.aggregation.aggregator import Aggregator
 from difffl.node.aggregation.attendance import Attendance
-from difffl.node.aggregation.shared_state import SharedState
-from difffl.node.aggregation.snapshots import layout_of
+from difffl.node.aggregation.building import build_aggregator
+from difffl.node.aggregation.local_steps import OptimizerHooks
 from difffl.node.common.arrays import release_spare
 from difffl.node.config.identity import Identity, shared_identity
 from difffl.node.config.topology import Topology
@@ -28,28 +27,28 @@ from difffl.node.link.protocol.exchange import Exchange, Outcome, Plan
 from difffl.node.link.protocol.frames import Assembler
 from difffl.node.link.protocol.messages import Snapshot
 from difffl.node.link.protocol.profile import DataProfile
-from difffl.node.link.zmq.io_thread import IOThread
+from difffl.node.link.zmq.io_thread import Ends, IOThread
 from difffl.node.link.zmq.transport import TcpTransport, Transport
 
 log = logging.getLogger(__name__)
 
 
-def handshake(topology: Topology, state: SharedState) -> Identity:
+def handshake(topology: Topology, aggregator: Aggregator) -> Identity:
     """What neighbours must have in common."""
-    agreed = shared_identity(topology)
+    agreed, state = shared_identity(topology), aggregator.state
     if is_sized_from_data(topology) and not (topology.data.is_partitioned or topology.data.labels):
         # A site that lacks the highest class makes a smaller model, and the tensor's name would not say why.
         agreed["the model's size (if the classes differ, set data.labels)"] = str(unfreezing.state_of(state, "").count)
+    agreed["what is published"] = listing(["ψ", *aggregator.layout.vectors, *"δ" * bool(aggregator.layout.delta)])
     return agreed | state.layout()
 
 
 class Peer:
-    """One node's part in the network.
+    """One node's part in the network, for a training loop of your own.
 
-    with Peer("site.json", "pi-3", model, samples=len(data), key="pi-3.key") as peer:
-        while peer.round <= peer.rounds:
-            train_a_little(model)
-            peer.exchange()
+    `topology` is the file, `id` this node in it, and `samples` the size of its training data. `key` is its private
+    key's file, by default `keys/<id>.key`, and `bind` is where to listen, if not at its address. Entering the `with`
+    block waits for the neighbours. Leaving it after the last round waits until they have all that they need.
     """
 
     def __init__(
@@ -71,9 +70,11 @@ class Peer:
         self.round = 1
         """The round to train for now."""
         self.rounds = topology.training.rounds
+        """How many the run has: `epochs` × `rounds_per_epoch`."""
         self.has_jumped = False
         """Whether the model was just replaced by the neighbours', so that an optimizer's state is stale."""
         self.attendance = Attendance()
+        """Its `missing` maps the neighbours that the last round did without to the reason."""
         self.pause: Callable[[], None] = lambda: None
         """Called every so often during a wait, which it may end by raising."""
 
@@ -85,8 +86,9 @@ class Peer:
         self._is_open = False
         self._broken_by: str | None = None
         """What ended an exchange halfway, after which the link and the model may be in different rounds."""
-        self._new_aggregator = partial(Aggregator, topology, self.id, model, int(samples))
-        self._aggregator = self._new_aggregator()
+        self._aggregator = build_aggregator(topology, self.id, model, int(samples))
+        steps = topology.training.steps_for(int(samples))
+        self._hooks = OptimizerHooks(self._aggregator.steps, steps, lambda: self._is_open and self.round <= self.rounds)
         self._previous: Snapshot | None = None
         self.bytes_before: Counter[str] = Counter()
 
@@ -95,11 +97,12 @@ class Peer:
         self._aggregator.begin()
         if self._neighbours:
             assert self._transport
-            topology, agreed = self.topology, handshake(self.topology, self._aggregator.state)
+            topology, agreed = self.topology, handshake(self.topology, self._aggregator)
             size, is_launched = len(topology.nodes), self._transport.is_launched
             plan = Plan(self._neighbours, agreed, self.rounds, topology.link, size, self._profile, is_launched)
             self._exchange = Exchange(plan, self.round, self._previous, now=0)
-            self._io = IOThread(topology, self.id, self._transport, self._exchange, self._new_assembler)
+            ends = Ends(topology.node(self.id), [*map(topology.node, self._neighbours)], topology.watchers)
+            self._io = IOThread(ends, self._transport, self._exchange, self._new_assembler)
             try:
                 self._catch_up_if_behind(self._io.wait(self.pause))
             except BaseException:
@@ -108,10 +111,22 @@ class Peer:
         self._is_open, self._broken_by = True, None
         return self
 
+    def attach(self, optimizer: torch.optim.Optimizer) -> None:
+        """Has the optimizer call `before_step` and `after_step`, and clears its state whenever the node catches up.
+
+        Call it once, before the first step. Attaching another optimizer replaces this one.
+        """
+        self._hooks.attach(optimizer)
+
+    def before_step(self) -> None:
+        """Lets the strategy change the gradients. Call it just before each step, or attach the optimizer."""
+        if not self._hooks.optimizer:
+            self._aggregator.steps.before_step()
+
     def after_step(self, steps: int) -> None:
-        """Call after each of a round's `steps` local steps. Only the strategy `corrected` needs it."""
-        if steering := self._aggregator.steering:
-            steering.after_step(steps)
+        """Lets the strategy move the model. Call it after each of a round's `steps` steps, or attach the optimizer."""
+        if not self._hooks.optimizer:
+            self._aggregator.steps.after_step(1 / max(steps, 1))
 
     def exchange(self, step_size: float | None = None) -> int:
         """Combines the model with the neighbours', in place. Returns the next round, which may jump after a fault.
@@ -125,22 +140,21 @@ class Peer:
         if self._broken_by:
             raise Failure(f"an earlier exchange failed ({self._broken_by}); leave the `with` block, and enter it again")
         step_size = self.topology.step_size(self.id) if step_size is None else float(step_size)
+        aggregator, outcome = self._aggregator, Outcome(self.round + 1)
+        self._hooks.finish_round()
         if self._io:
-            self._share(self._aggregator.state.present_roles())
-        roles = unfreezing.label(self._aggregator.state)
-        base = self._previous if self._previous and self._previous.roles == roles else None
-        adapted, outcome = self._aggregator.adapted(self.round, step_size, base), Outcome(self.round + 1)
-        del base  # Combining needs its memory.
+            self._share(aggregator.state.present_roles())
+        adapted = aggregator.adapted(self.round, step_size, self._previous)
+        published = aggregator.to_publish(adapted, self._previous)
         try:
             if self._io:
-                published = replace(adapted.published, roles=roles)
                 self._io.tell(partial(self._exchange.publish, published))
                 outcome = self._io.wait(self.pause)
                 if not outcome.is_catching_up:
-                    unfreezing.require_same_unfrozen(self._aggregator.state, outcome.heard)
+                    unfreezing.require_same_unfrozen(aggregator.state, outcome.heard)
                 self._previous = published
             if not self._catch_up_if_behind(outcome):
-                self._close_round(outcome, left_out=self._aggregator.combine(adapted, outcome.heard))
+                self._close_round(outcome, left_out=aggregator.combine(adapted, outcome.heard))
         except BaseException as error:
             self._broken_by = str(error) or type(error).__name__
             raise
@@ -167,7 +181,7 @@ class Peer:
 
     @property
     def weights(self) -> dict[str, float]:
-        """The last round's a_l."""
+        """The weight a_l that each node got in the last round."""
         return self._aggregator.weights
 
     @property
@@ -196,7 +210,7 @@ class Peer:
         previous = self._previous
         return self._aggregator.state_dict() | {
             "round": self.round,
-            "shared": self._aggregator.state.state_dict(),
+            "expected_steps": self._hooks.expected,
             "previous": previous and vars(previous) | {"numbers": torch.from_numpy(previous.numbers), "change": None},
             "attendance": self.attendance.state_dict(),
             "bytes_sent": self.bytes_sent,
@@ -204,27 +218,19 @@ class Peer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it before opening the peer."""
-        shared = self._aggregator.state
-        if "shared" in state and (restored := shared.restored(state["shared"])) is not shared:
-            self._aggregator = self._new_aggregator(restored)
+        self._hooks.expected = state.get("expected_steps", self._hooks.expected)
         self._aggregator.load_state_dict(state)
         self.round, previous = state["round"], state["previous"]
         self._previous = previous and Snapshot(**previous | {"numbers": previous["numbers"].numpy()})
         self.attendance, self.bytes_before = Attendance(**state["attendance"]), Counter(state["bytes_sent"])
 
     def _new_assembler(self) -> Assembler:
-        layout, state = self._aggregator.layout, self._aggregator.state
-        return Assembler(
-            layout, lambda roles: layout_of(self.topology, unfreezing.state_of(state, roles), bool(layout.delta))
-        )
+        aggregator, state = self._aggregator, self._aggregator.state
+        return Assembler(aggregator.layout, lambda roles: aggregator.method.layout(unfreezing.state_of(state, roles)))
 
     def _share(self, roles: str) -> None:
-        if roles != (old := self._aggregator.state).roles:
-            new = old.with_roles(roles)
-            saved = unfreezing.widened(self._aggregator.state_dict(), old, new)
-            self._aggregator = self._new_aggregator(new)
-            self._aggregator.load_state_dict(saved)
-            log.info("from round %d on, %s are averaged too", self.round, listing(new.unfrozen(roles), 4))
+        if unfrozen := self._aggregator.share(roles):
+            log.info("from round %d on, %s are averaged too", self.round, listing(unfrozen, 4))
 
     def _catch_up_if_behind(self, outcome: Outcome) -> bool:
         self.has_jumped = outcome.is_catching_up
@@ -233,12 +239,14 @@ class Peer:
             labels = [self._aggregator.state.roles, *(each.roles for each in outcome.heard.values() if each.roles)]
             self._share("".join(map(max, zip(*labels, strict=True))))
             unfreezing.require_same_unfrozen(self._aggregator.state, outcome.heard)
-            adopted, left_out = outcome.next_round - 1, self._aggregator.catch_up(outcome.heard)
+            reached, left_out = outcome.next_round - 1, self._aggregator.catch_up(outcome.heard)
             log.warning(
-                "caught up from round %d to %d with the model of %s", self.round, adopted, listing(self.weights)
+                "caught up from round %d to %d with the model of %s", self.round, reached, listing(self.weights)
             )
             self._close_round(outcome, left_out, skipped=outcome.next_round - self.round)
             self._previous = None
+            if self._hooks.optimizer:
+                self._hooks.optimizer.state.clear()
         return outcome.is_catching_up
 
     def _close_round(self, outcome: Outcome, left_out: list[str], skipped: int = 0) -> None:

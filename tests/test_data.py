@@ -12,7 +12,7 @@ from difffl.node.data.batches import Batches
 from difffl.node.data.partitions import partition
 from difffl.node.data.sources import Source
 from difffl.node.learning.models import build_model
-from difffl.node.storage.record import Sizing
+from difffl.node.learning.summaries import Sizing
 
 LABELS = np.repeat(np.arange(10), 6000)
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from difffl.node.learning.models import mlp
-from difffl.node.storage.record import Sizing
+from difffl.node.learning.summaries import Sizing
 
 
 class Unstandardise(nn.Module):

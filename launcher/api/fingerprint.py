@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
 
-from difffl.node.config.identity import digest
+from difffl.node.config.code import digest
 
 _DEEPEST = 12
 _LONGEST = 1000

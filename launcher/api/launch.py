@@ -56,12 +56,12 @@ def launch(
         parsed = parse_topology(document, file, overrides, origin="settings")
         parsed = with_threads(parsed, nodes_here=len(parsed.running))
         with Stop().listening_for_ctrl_c() as stop, reporting(report, is_quiet=not progress) as reporter:
-            folder = Path(out) if out else None
-            result, failure = launch_run(parsed, folder, WorkerBackend, stop, not progress, report=reporter)
+            backend = WorkerBackend(stop)
+            result = launch_run(parsed, Path(out) if out else None, backend, not progress, reporter)
     if stop.is_requested:
         raise KeyboardInterrupt(f"the same call with out={str(result.folder)!r} continues the run")
-    if failure:
-        raise failure
+    if backend.failure:
+        raise backend.failure
     if not result.is_complete:
         errors = [f"node {id}: {each.error}" for id, each in result.nodes.items() if each.error]
         raise Failure("\n".join([f"the run in {result.folder} did not reach its last round", *errors]))

@@ -9,7 +9,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from difffl.launcher.api.fingerprint import is_imported, names_in
-from difffl.node.config.identity import digest
+from difffl.node.config.code import digest
 
 _PLAIN = {str, bytes, int, float, complex, bool, type(None)}
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from difffl.node.common.seeds import random_state, restore_random_state
 from difffl.node.config.code import GIVEN_PREFIX, code_digest, code_file, named_code
+from difffl.node.config.identity import stored_code
 from difffl.node.config.modules import is_library, keeping_the_callers_modules
 from difffl.node.config.topology import Topology
 from difffl.node.config.topology_file import parse_topology, read_stored_topology
@@ -98,7 +99,7 @@ def _with_its_code(topology: Topology, run: Path, record: Record) -> Topology:
         except Mistake:
             continue
         # Other code may make another network that takes the same weights. A library's is its maker's to keep.
-        is_same = is_library(str(file)) or record.identity["model"].endswith(code_digest(file))
+        is_same = is_library(str(file)) or stored_code(record.identity, "model")[1] == code_digest(file)
         own = changed_code(topology, record.inputs.code) if record.inputs else []
         if is_same and not own:
             return topology

@@ -1,12 +1,17 @@
-"""What to do when a node's process ends. The same for every kind of backend."""
+"""What all backends have in common: their interface, and what happens when a node's process ends."""
 
 import math
 import signal
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 
+from difffl.node.config.identity import Identity
+from difffl.node.config.topology import Topology
 from difffl.node.errors import Failure, Mistake
 from difffl.node.runtime.signals import Stop
 from difffl.node.storage.folder import NodeFolder
@@ -15,16 +20,52 @@ from difffl.node.storage.record import Ending
 DEFAULT_RESTARTS = 3
 SECONDS_TO_SAVE = 120
 _SECONDS_AFTER_FAILURE = 3
+TURN_SECONDS = 0.2
+SLOW_START_SECONDS = 90
+"""How long nodes that each import torch for themselves may take to be all up."""
 
 
-@dataclass
-class Supervisor:
-    signals: Stop
-    most_restarts: int = DEFAULT_RESTARTS
-    failure: Failure | None = None
-    kill_at: float = math.inf
-    """When the nodes that have been asked to stop get no more time."""
-    _restarts: Counter[str] = field(default_factory=Counter)
+@dataclass(frozen=True)
+class Run:
+    """What a backend is to run, and where."""
+
+    topology: Topology
+    identity: Identity
+    folder: Path
+
+
+class Backend(ABC):
+    """Starts the nodes of one run, keeps them going, and sees to it that their folders fill. It is cheap to make."""
+
+    is_remote = False
+    """Whether the nodes may have data that only they can see, and start slowly."""
+
+    def __init__(self, signals: Stop, most_restarts: int = DEFAULT_RESTARTS) -> None:
+        self.signals, self.most_restarts = signals, most_restarts
+        self.failure: Failure | None = None
+        """The error that ended the run, if one did."""
+        self.kill_at = math.inf
+        """When the nodes that have been asked to stop get no more time."""
+        self._restarts: Counter[str] = Counter()
+
+    def prepare(self, topology: Topology) -> None:  # noqa: B027
+        """Slow work, and checks that can be made before anything is written. A run that is over needs none."""
+
+    @abstractmethod
+    def start(self, run: Run) -> AbstractContextManager[object]:
+        """No node outlives the context."""
+
+    @property
+    @abstractmethod
+    def active(self) -> Sequence[str]:
+        """The nodes that have not ended for good."""
+
+    @abstractmethod
+    def tend(self, seconds: float) -> Iterator[str]:
+        """Waits that long at most for something to happen, and yields what the user should know.
+
+        It passes each node that has ended to `judge`, and once `is_stopping` asks the others to save and end.
+        """
 
     @property
     def is_stopping(self) -> bool:

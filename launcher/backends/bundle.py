@@ -12,7 +12,6 @@ import msgpack
 from difffl.node.common.files import read_bytes, writing
 from difffl.node.config.code import named_code
 from difffl.node.config.identity import Identity
-from difffl.node.config.sections import CENTRALIZED
 from difffl.node.config.topology import Changes, Topology
 from difffl.node.config.topology_file import read_topology, topology_text
 from difffl.node.errors import Failure, Mistake, explanation
@@ -27,6 +26,8 @@ MAX_CODE_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class CodeBundle:
+    """A topology and the Python files beside it."""
+
     root: str
     """The folder that its files were taken from."""
     topology_file: str
@@ -64,11 +65,6 @@ class CodeBundle:
         return cls(**msgpack.unpackb(contents))
 
 
-def refuse_centralized(topology: Topology) -> None:
-    if topology.algorithm.strategy == CENTRALIZED:
-        raise topology.mistake("algorithm.strategy", '"centralized" is a baseline for local launches only')
-
-
 def code_folders(topology: Topology) -> set[Path]:
     """Those that the user's code imports from. A file named by its absolute path is expected to be there already."""
     names = named_code(topology).values()
@@ -79,7 +75,7 @@ def code_folders(topology: Topology) -> set[Path]:
 def data_paths(topology: Topology, id: str) -> list[str]:
     """What the file says that one node reads, as the file spells it."""
     data = topology.data
-    paths = [topology.node(id).data or data.source, data.test] if data.is_files else [data.root]
+    paths = [topology.data_path(id), data.test] if data.is_files else [data.root]
     return [path for path in paths if path]
 
 
@@ -139,8 +135,7 @@ def run_bundle(
         os.chdir(topology.folder)
         prepare_process(topology.training.threads or 1)
         with long_lived():
-            from difffl.launcher.backends.local.child import run_to_end
-            from difffl.node.runtime.lifecycle import Job
+            from difffl.node.runtime.lifecycle import Job, run_to_end
 
         ending, error = run_to_end(Job(topology, bundle.identity, folder, transport), stop)
     except Exception as problem:

@@ -12,11 +12,9 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from difffl.launcher.backends.base import Supervisor
+from difffl.launcher.backends.base import Backend, Run
 from difffl.launcher.backends.bundle import note_code_folder
 from difffl.launcher.compose.places import SOCKET
-from difffl.launcher.run.launching import Run
-from difffl.node.errors import Failure
 from difffl.node.storage.folder import NodeFolder
 from difffl.node.storage.record import Ending
 
@@ -25,16 +23,10 @@ _SECONDS_TO_RETURN = 60
 _SECONDS_TO_SAY_ID = 5
 
 
-class ComposeBackend:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._lines: dict[str, Connection] = {}
-        self._expected_by: dict[str, float] = {}
-        self._told: set[str] = set()
+class ComposeBackend(Backend):
+    """Keeps count of the nodes that Docker starts."""
 
-    @property
-    def failure(self) -> Failure | None:
-        return self._supervisor.failure
+    is_remote = True
 
     @property
     def active(self) -> Sequence[str]:
@@ -43,12 +35,14 @@ class ComposeBackend:
     @contextmanager
     def start(self, run: Run) -> Iterator[None]:
         self._folders = {id: NodeFolder(run.folder, id) for id in run.topology.running}
+        self._lines: dict[str, Connection] = {}
+        self._told: set[str] = set()
         self._expected_by = dict.fromkeys(self._folders, time.monotonic() + run.topology.link.join_timeout)
         Path(SOCKET).unlink(missing_ok=True)
-        with socket.socket(socket.AF_UNIX) as self._door:
-            self._door.bind(str(SOCKET))
+        with socket.socket(socket.AF_UNIX) as self._listener:
+            self._listener.bind(str(SOCKET))
             Path(SOCKET).chmod(0o666)
-            self._door.listen(len(self._folders))
+            self._listener.listen(len(self._folders))
             try:
                 yield
             finally:
@@ -59,33 +53,30 @@ class ComposeBackend:
                     note_code_folder(folder, os.path.relpath(run.topology.folder, run.folder))
 
     def tend(self, seconds: float) -> Iterator[str]:
-        ready = wait([self._door, *self._lines.values()], seconds)
+        ready = wait([self._listener, *self._lines.values()], seconds)
         for id in [id for id, line in self._lines.items() if line in ready]:
-            if news := self._part_with(id):
+            if news := self._node_ended(id):
                 yield news
-        if self._door in ready:
-            self._answer_door()
+        if self._listener in ready:
+            self._accept()
         for id in [id for id, deadline in self._expected_by.items() if time.monotonic() > deadline]:
             del self._expected_by[id]
             yield f"node {id}: its container is not running; the run goes on without it"
-        if self._supervisor.is_stopping:
-            self._send_everyone_home()
+        if self.is_stopping:
+            self._stop_all()
 
-    def stop(self) -> None:
-        self._supervisor.stop()
-
-    def _answer_door(self) -> None:
-        line = Connection(self._door.accept()[0].detach())
+    def _accept(self) -> None:
+        line = Connection(self._listener.accept()[0].detach())
         with suppress(EOFError, OSError):
             id = line.recv_bytes().decode() if line.poll(_SECONDS_TO_SAY_ID) else None
-            if id in self._folders and id not in self._lines and not self._supervisor.is_stopping:
+            if id in self._folders and id not in self._lines and not self.is_stopping:
                 line.send_bytes(WELCOME)
                 self._lines[id] = line
                 self._expected_by.pop(id, None)
                 return
         line.close()
 
-    def _part_with(self, id: str) -> str | None:
+    def _node_ended(self, id: str) -> str | None:
         with self._lines.pop(id) as line:
             try:
                 last_words = line.recv_bytes()
@@ -93,19 +84,19 @@ class ComposeBackend:
             except (EOFError, OSError):
                 status, error = -1, "its process died"
         news: str | None
-        if status == Ending.INTERRUPTED and not self._supervisor.is_stopping:
+        if status == Ending.INTERRUPTED and not self.is_stopping:
             # `docker compose stop` tells the nodes before it tells us, so this is no fault.
             again, news = True, f"node {id}: stopped"
         else:
-            again, news = self._supervisor.judge(self._folders[id], status, error)
+            again, news = self.judge(self._folders[id], status, error)
         if again:
             self._expected_by[id] = time.monotonic() + _SECONDS_TO_RETURN
         return news
 
-    def _send_everyone_home(self) -> None:
+    def _stop_all(self) -> None:
         self._expected_by.clear()
         for id, line in list(self._lines.items()):
-            if time.monotonic() > self._supervisor.kill_at:
+            if time.monotonic() > self.kill_at:
                 self._lines.pop(id).close()
             elif id not in self._told:
                 self._told.add(id)

@@ -26,9 +26,9 @@ def check(file: Path, typed_id: str | None, key: Path | None, bind: str | None, 
     topology = topology_of(file, assignments)
     id = None if typed_id is None else topology.find(typed_id)
     log_to_stderr()
-    from difffl.launcher.tools.checking import Trial, graph_facts, model_facts
+    from difffl.launcher.tools.checking import DryRun, graph_facts, model_facts
 
-    trial = Trial(topology, id, key, bind) if id else None
-    for facts in (graph_facts(topology), trial.facts() if trial else model_facts(topology)):
+    dry_run = DryRun(topology, id, key, bind) if id else None
+    for facts in (graph_facts(topology), dry_run.facts() if dry_run else model_facts(topology)):
         for name, text in facts:
             click.echo(f"{name:<11} {text}")

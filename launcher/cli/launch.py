@@ -13,7 +13,7 @@ from difffl.node.errors import Mistake
 from difffl.node.runtime.signals import Stop
 
 if TYPE_CHECKING:
-    from difffl.launcher.run.launching import Backend
+    from difffl.launcher.backends.base import Backend
     from difffl.node.config.topology import Topology
 
 
@@ -42,37 +42,16 @@ def launch(
     no_report: bool,
 ) -> None:
     """Train the network in the topology FILE, with one process a node. The same --out continues a run."""
-    from difffl.node.runtime.process import long_lived, prepare_process, with_threads
-
     stop = Stop().listen()
     topology = topology_of(file, [*assignments, *([] if seed is None else [f"seed={seed}"])])
-    if cluster is None:
-        topology = with_threads(topology, nodes_here=len(topology.running))
-        prepare_process(topology.training.threads or 1)
-    else:
-        topology = _join(cluster, topology)
-        stop.listen()  # Ray has put in a handler of its own.
-
-    from difffl.launcher.backends.base import Supervisor
+    topology, kind = _on_this_machine(topology) if cluster is None else _on_cluster(cluster, topology)
+    backend = kind(stop.listen(), restarts)  # Ray puts in a handler of its own.
     from difffl.launcher.report.background import reporting
-    from difffl.launcher.run.launching import SLOW_START_SECONDS, conclude, launch_run
-
-    def make_backend() -> "Backend":
-        if cluster:
-            from difffl.launcher.backends.ray.backend import RayBackend
-
-            return RayBackend(Supervisor(stop, restarts))
-        with long_lived():
-            from difffl.launcher.backends.local.backend import LocalBackend
-
-            return LocalBackend(topology, Supervisor(stop, restarts))
+    from difffl.launcher.run.launching import conclude, launch_run
 
     with reporting(not no_report) as report:
-        start_seconds = SLOW_START_SECONDS if cluster else 0
-        result, failure = launch_run(
-            topology, out, make_backend, stop, start_seconds=start_seconds, report=report, is_remote=bool(cluster)
-        )
-    conclude(result, failure, stop, f"the same command with --out {shlex.quote(str(result.folder))}")
+        result = launch_run(topology, out, backend, report=report)
+    conclude(result, backend.failure, stop, f"the same command with --out {shlex.quote(str(result.folder))}")
     if cluster is None:
         # Everything is written and every node has ended. Taking torch apart would cost another half second.
         sys.stdout.flush()
@@ -80,15 +59,24 @@ def launch(
         os._exit(0)
 
 
-def _join(cluster: str, topology: "Topology") -> "Topology":
+def _on_this_machine(topology: "Topology") -> tuple["Topology", type["Backend"]]:
+    from difffl.node.runtime.process import prepare_process, with_threads
+
+    topology = with_threads(topology, nodes_here=len(topology.running))
+    prepare_process(topology.training.threads or 1)
+    from difffl.launcher.backends.local.backend import LocalBackend
+
+    return topology, LocalBackend
+
+
+def _on_cluster(cluster: str, topology: "Topology") -> tuple["Topology", type["Backend"]]:
     from importlib.util import find_spec
 
-    from difffl.launcher.backends.bundle import refuse_centralized
-
-    refuse_centralized(topology)
+    topology.require_separate_sites()
     if not find_spec("ray"):
         raise Mistake("--ray needs Ray: pip install 'difffl[ray]'")
+    from difffl.launcher.backends.ray.backend import RayBackend
     from difffl.launcher.backends.ray.workers import connect, with_cluster_threads
 
     connect(cluster)
-    return with_cluster_threads(topology)
+    return with_cluster_threads(topology), RayBackend

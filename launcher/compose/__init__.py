@@ -1,1 +1,1 @@
-"""A run as containers: writing its Compose file, and what each kind of service does."""
+"""Writing a Compose file, and what its containers run. Users' files name `services`, so it stays where it is."""

@@ -8,7 +8,6 @@ from typing import Any
 import yaml
 
 from difffl.launcher.backends.base import DEFAULT_RESTARTS, SECONDS_TO_SAVE
-from difffl.launcher.backends.bundle import refuse_centralized
 from difffl.launcher.compose.mounts import Mounts, literal, writable
 from difffl.launcher.compose.places import CONTROL, OUT, default_run, key_folder, service_name
 from difffl.node.config.code import code_file, named_code
@@ -53,9 +52,9 @@ def compose_text(topology: Topology, options: ComposeOptions) -> str:
 
 
 def _refuse_what_cannot_run(topology: Topology) -> None:
-    refuse_centralized(topology)
+    topology.require_separate_sites()
     for id in topology.running:
-        if (device := topology.node(id).device or topology.training.device) != "cpu":
+        if (device := topology.device(id)) != "cpu":
             raise topology.mistake(
                 "device", f'node {id} is to use "{device}", but the image has torch for the CPU only'
             )

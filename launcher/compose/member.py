@@ -12,7 +12,7 @@ from difffl.launcher.backends.watchdog import end_with
 from difffl.launcher.compose import places
 from difffl.node.errors import Failure
 from difffl.node.link.zmq.keys import Key
-from difffl.node.link.zmq.transport import TcpTransport
+from difffl.node.link.zmq.transport import OneMachineTransport
 from difffl.node.runtime.signals import Interrupted, Stop
 from difffl.node.storage.folder import NodeFolder
 from difffl.node.storage.record import Ending
@@ -27,7 +27,7 @@ def run_member(id: str) -> bool:
     if not (line := _call_in(id)):
         return False
     bundle = CodeBundle.from_bytes(Path(places.BUNDLE).read_bytes())
-    transport = TcpTransport(Key.read(Path(places.key_path(id))), is_one_machine=True)
+    transport = OneMachineTransport(Key.read(Path(places.key_path(id))))
     shutil.rmtree(_UNPACKED, ignore_errors=True)  # From before a restart.
     try:
         end_with(line)
@@ -35,10 +35,10 @@ def run_member(id: str) -> bool:
         stop.defer_for_good()
     except Interrupted:
         ending, error = Ending.INTERRUPTED, None
-    is_sent_home = line.poll()
+    is_told_to_stop = line.poll()
     with suppress(OSError):
         line.send_bytes(bytes([ending]) + (error or "").encode(errors="backslashreplace"))
-    return ending is Ending.INTERRUPTED and not is_sent_home
+    return ending is Ending.INTERRUPTED and not is_told_to_stop
 
 
 def _call_in(id: str) -> Connection | None:

@@ -4,9 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from difffl.launcher.backends.base import Run
 from difffl.launcher.backends.bundle import CodeBundle
 from difffl.launcher.compose import places
-from difffl.launcher.run.launching import Run, is_over
+from difffl.launcher.run.launching import is_over
 from difffl.launcher.tools.keys import key_at
 from difffl.node.common.files import replacing, writing
 from difffl.node.config.identity import run_identity

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import click
 
-from difffl.launcher.backends.base import Supervisor
 from difffl.launcher.backends.compose import ComposeBackend
 from difffl.launcher.compose.member import run_member
 from difffl.launcher.compose.places import OVER, default_run
 from difffl.launcher.compose.preparing import claim_runs_folder, give_back, prepare
 from difffl.launcher.report.background import reporting
-from difffl.launcher.run.launching import SLOW_START_SECONDS, conclude, launch_run
+from difffl.launcher.run.launching import conclude, launch_run
 from difffl.node.cli import PATH, Command, file_argument, set_option, topology_of
 from difffl.node.config.topology import Topology
 from difffl.node.errors import Failure
@@ -45,25 +44,17 @@ def setup(file: Path, out: Path, assignments: tuple[str, ...], uid: int) -> None
 @set_option
 def report(file: Path, out: Path, assignments: tuple[str, ...]) -> None:
     """Follow the nodes, gather their result and draw the report."""
-    stop = Stop().listen()
+    backend = ComposeBackend(Stop().listen())
     Path(OVER).unlink(missing_ok=True)
     try:
         topology = _read(file, assignments)
         with reporting() as reporter:
-            result, failure = launch_run(
-                topology,
-                out,
-                lambda: ComposeBackend(Supervisor(stop)),
-                stop,
-                start_seconds=SLOW_START_SECONDS,
-                report=reporter,
-                is_remote=True,
-            )
+            result = launch_run(topology, out, backend, report=reporter)
     finally:
         Path(OVER).touch()
         give_back(file, out)
     naming = "" if out.name == default_run(file) else f"DIFFFL_RUN={shlex.quote(os.path.relpath(out, 'runs'))} "
-    conclude(result, failure and _with_remedy(failure), stop, f"`{naming}docker compose up`")
+    conclude(result, backend.failure and _with_remedy(backend.failure), backend.signals, f"`{naming}docker compose up`")
 
 
 def _with_remedy(failure: Failure) -> Failure:

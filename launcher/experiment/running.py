@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from datetime import timedelta
 from statistics import fmean
 
-from difffl.launcher.backends.base import Supervisor
+from difffl.launcher.backends.base import Run
+from difffl.launcher.backends.local.backend import LocalBackend
 from difffl.launcher.experiment.plan import VARIANTS, Experiment, Trial
 from difffl.launcher.run.display import plain_console
-from difffl.launcher.run.launching import Backend, Run, is_over, launch_run
+from difffl.launcher.run.launching import is_over, launch_run
 from difffl.launcher.run.results import Result, gather
 from difffl.node.common.files import writing
 from difffl.node.config.identity import run_identity
 from difffl.node.errors import Failure, Mistake, Occupied
-from difffl.node.runtime.process import long_lived
 from difffl.node.runtime.signals import Stop
 from difffl.node.storage.folder import NodeFolder, locked, refuse_other_files
 from difffl.node.storage.inputs import changes
@@ -75,13 +75,8 @@ def run_trials(experiment: Experiment, pending: Sequence[Trial], stop: Stop) -> 
 
 
 def _launch(trial: Trial, stop: Stop, is_quiet: bool) -> tuple[str, Failure | None]:
-    with long_lived():
-        from difffl.launcher.backends.local.backend import LocalBackend
-
-    def make_backend() -> Backend:
-        return LocalBackend(trial.topology, Supervisor(stop))
-
-    result, failure = launch_run(trial.topology, trial.folder, make_backend, stop, is_quiet)
+    backend = LocalBackend(stop)
+    result, failure = launch_run(trial.topology, trial.folder, backend, is_quiet), backend.failure
     if isinstance(failure, Mistake):
         raise failure
     if not (result.is_complete or has_diverged(trial)):

@@ -10,7 +10,7 @@ from difffl.launcher.report.figures import size
 from difffl.launcher.report.page import Table
 from difffl.launcher.report.sheets import Cell, Sheet
 from difffl.node.config.values import shown
-from difffl.node.storage.metrics import score_text
+from difffl.node.learning.summaries import score_text
 
 
 def table(summary: Summary) -> Table:

@@ -14,8 +14,8 @@ from difffl.launcher.report.runs import RunHistory, counted
 from difffl.launcher.report.scores import score_sections, spreads
 from difffl.launcher.report.settings import settings_section
 from difffl.launcher.report.weights import weights_section
+from difffl.node.learning.summaries import score_text
 from difffl.node.runtime.process import long_lived
-from difffl.node.storage.metrics import score_text
 
 
 def write_report(folders: Sequence[Path], file: Path) -> None:
@@ -73,7 +73,8 @@ def _facts(run: RunHistory, score: str) -> dict[str, str]:
 
 def _method(run: RunHistory) -> str:
     topology = run.topology
-    method = topology.algorithm.strategy.capitalize()
+    method = Path(topology.algorithm.strategy).name
+    method = method.capitalize() if method.isalpha() else method
     if run.exchanges:
         method += f" with {Path(topology.algorithm.weights).name} weights over {counted(run.links, 'link')}"
         method += f", sent as {topology.link.codec}" if topology.link.codec != "none" else ""

@@ -7,16 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from difffl.launcher.report.runs import NodeHistory, RunHistory, counted
+from difffl.node.config.identity import without_sites_own
 from difffl.node.config.topology import Topology
 from difffl.node.config.topology_file import read_stored_topology
 from difffl.node.errors import Mistake, printable
 from difffl.node.storage.folder import NODES, TOPOLOGY, NodeFolder
 from difffl.node.storage.metrics import parse_lines
-from difffl.node.storage.record import Record
 
 _LOG_LINES, _LOG_BYTES = 20, 2**14
-_OWN = {"model": '"own code"', "data.source": '"own data"'}
-
 _Settings = frozenset[tuple[str, str]]
 
 
@@ -30,6 +28,8 @@ class _LooseFolder(NodeFolder):
 
 @dataclass
 class _Group:
+    """Node folders that belong to one run."""
+
     settings: _Settings | None
     homes: list[Path]
     """The folders that its nodes' folders were found in."""
@@ -84,7 +84,7 @@ def _groups_in(folder: Path) -> list[_Group]:
     read = [(path, _read_node(path)) for path in _node_folders(folder)]
     # A node whose record is damaged comes last, and is taken to belong with the others.
     for path, node in sorted(read, key=lambda each: each[1].record is None):
-        settings = _shared_settings(node.record) if node.record else None
+        settings = frozenset(without_sites_own(node.record.identity).items()) if node.record else None
         group = next((each for each in groups if settings in (None, each.settings) and node.id not in each.nodes), None)
         if not group:
             groups.append(group := _Group(settings, [home]))
@@ -94,16 +94,6 @@ def _groups_in(folder: Path) -> list[_Group]:
     if len(groups) == 1 and (home / NODES).is_dir():
         groups[0].topologies.insert(0, home / TOPOLOGY)
     return groups
-
-
-def _shared_settings(record: Record) -> _Settings:
-    """Its identity, without what each site may do in its own way."""
-    settings = {key: value for key, value in record.identity.items() if key != "data.test_share"}
-    for key, value in settings.items():
-        name, is_code, _ = value.partition(" in code #")
-        if is_code:
-            settings[key] = _OWN.get(key, name)
-    return frozenset(settings.items())
 
 
 def _read_node(path: Path) -> NodeHistory:

@@ -18,7 +18,6 @@ from difffl.launcher.report.nodes import node_labels
 from difffl.launcher.report.page import Chart, Section
 from difffl.launcher.report.runs import RunHistory, score_of
 from difffl.launcher.report.scores import score_scale
-from difffl.node.config.sections import CENTRALIZED
 
 _MOST_LABELLED = 40
 _NAMED_AMONG_MANY = 5
@@ -27,7 +26,7 @@ _PLATE = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
 
 
 def graph_section(run: RunHistory, prefix: str) -> Section:
-    if run.topology.algorithm.strategy == CENTRALIZED:
+    if run.topology.is_pooled:
         return Section("The graph", [])
     caption = f"Colour is a node's {run.score} at its last test."
     if any(score_of(node.last, run.score) is None for node in run.nodes.values()):
@@ -98,7 +97,7 @@ def _draw_links(axes: Axes, run: RunHistory, points: Points, place: dict[str, in
     """Returns their entries for the legend."""
     halves, given = [], []
     for id, node in run.nodes.items():
-        last = node.last.weights if node.last and run.topology.neighbours(id) else None
+        last = node.last.weights or None if node.last and run.topology.neighbours(id) else None
         for other in run.topology.adjacency[id]:
             start, middle = points[place[id]], (points[place[id]] + points[place[other]]) / 2
             halves.append(((start.real, start.imag), (middle.real, middle.imag)))

@@ -16,7 +16,7 @@ from difffl.launcher.report.figures import COLOURS, PALE, add_colour_bar, add_le
 from difffl.launcher.report.page import Chart, Part, Section, Table
 from difffl.launcher.report.runs import RunHistory, score_of
 from difffl.launcher.report.sheets import Cell, Sheet
-from difffl.node.storage.metrics import score_text
+from difffl.node.learning.summaries import score_text
 
 _ACTIVITIES = {"training": "training", "exchanging": "waiting", "testing": "testing", "saving": "saving"}
 _MOST_TICKS = 40

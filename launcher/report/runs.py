@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Literal
 
 from difffl.node.config.topology import Topology
-from difffl.node.storage.metrics import Line, Scores
+from difffl.node.learning.summaries import Scores
+from difffl.node.storage.metrics import Line
 from difffl.node.storage.record import BEST_TO_WORST, Record, Status
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from difffl.launcher.report.page import Section, Table
 from difffl.launcher.report.runs import RunHistory, counted
 from difffl.launcher.report.sheets import Sheet
-from difffl.node.config.identity import digest, shared_identity
+from difffl.node.config.code import digest
+from difffl.node.config.identity import shared_identity
 
 _OWN = "the nodes' own "
 

@@ -12,7 +12,7 @@ from rich.table import Table
 
 from difffl.launcher.run.results import Epoch, Result
 from difffl.node.errors import listing
-from difffl.node.storage.metrics import score_text
+from difffl.node.learning.summaries import score_text
 
 
 def plain_console(stderr: bool = False) -> Console:

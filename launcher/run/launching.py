@@ -3,111 +3,66 @@
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
-from typing import Protocol
 
 import click
 
+from difffl.launcher.backends.base import SLOW_START_SECONDS, TURN_SECONDS, Backend, Run
 from difffl.launcher.run.display import ProgressDisplay, show_result
 from difffl.launcher.run.following import Follower
 from difffl.launcher.run.results import Result, gather
 from difffl.node.common.files import is_json, remove_drafts, writing
-from difffl.node.config.identity import Identity, run_identity
+from difffl.node.config.identity import run_identity
 from difffl.node.config.topology import Topology
 from difffl.node.errors import Failure, Mistake, listing
 from difffl.node.runtime.signals import Interrupted, Stop
-from difffl.node.storage.contents import contents_of
 from difffl.node.storage.folder import LATEST, NODES, TOPOLOGY, NodeFolder, check_run_folder, locked, write_topology
-from difffl.node.storage.inputs import named_data, without_each_sites_own
+from difffl.node.storage.inputs import without_each_sites_own
 from difffl.node.storage.record import BEST_TO_WORST
-
-TURN_SECONDS = 0.2
-SLOW_START_SECONDS = 90
-"""How long nodes that each import torch for themselves may take to be all up."""
-
-
-@dataclass(frozen=True)
-class Run:
-    topology: Topology
-    identity: Identity
-    folder: Path
-
-
-class Backend(Protocol):
-    """Starts the nodes of a run, keeps them going, and sees to it that their folders fill."""
-
-    @property
-    def failure(self) -> Failure | None:
-        """The error that ended the run, if one did."""
-        ...
-
-    @property
-    def active(self) -> Sequence[str]:
-        """The nodes that have not ended for good."""
-        ...
-
-    def start(self, run: Run) -> AbstractContextManager[object]:
-        """No node outlives the context."""
-        ...
-
-    def tend(self, seconds: float) -> Iterator[str]:
-        """Waits that long at most for something to happen. Yields what the user should know."""
-        ...
-
-    def stop(self) -> None:
-        """Asks the nodes to save their work and end."""
-        ...
 
 
 def launch_run(
     topology: Topology,
     out: Path | None,
-    make_backend: Callable[[], Backend],
-    stop: Stop,
+    backend: Backend,
     is_quiet: bool = False,
-    start_seconds: float = 0,
     report: Callable[[Path], None] | None = None,
-    is_remote: bool = False,
-) -> tuple[Result, Failure | None]:
-    """Continues the run in `out`, or only gathers it if it is over. The backend is made before anything is written.
+) -> Result:
+    """Continues the run in `out`, or only gathers it if it is over. An error that ended it is `backend.failure`.
 
-    `report` is given the run folder at the end, however the nodes fared. Nodes that `is_remote` may have data that
-    only they can see, and are then started even for a run that is over, to check it.
+    `report` is given the run folder at the end, however the nodes fared.
     """
     identity, epochs = run_identity(topology), topology.training.epochs
-    backend = None if out and is_over(Run(topology, identity, out), is_remote) else make_backend()
-    if backend and topology.data.is_partitioned and not is_remote:
-        for place in named_data(topology, topology.running[0]).values():
-            contents_of(place)  # Once, for all the nodes that are forked.
+    has_work = not (out and is_over(Run(topology, identity, out), backend.is_remote))
+    if has_work:
+        backend.prepare(topology)
     run = Run(topology, identity, out or _new_folder(topology.file.stem))
-    with locked(run.folder), stop.deferred():
+    with locked(run.folder), backend.signals.deferred():
         try:
             remove_drafts(run.folder)
             with writing(run.folder):
                 (run.folder / NODES).mkdir(exist_ok=True)
-            if backend or not is_json(run.folder / TOPOLOGY):
+            if has_work or not is_json(run.folder / TOPOLOGY):
                 write_topology(run.folder, topology)
-            if backend:
-                _follow(run, backend, Follower(run.folder, topology.running, start_seconds), stop, is_quiet)
+            if has_work:
+                _follow(run, backend, is_quiet)
             elif not is_quiet:
                 click.echo(f"the run in {run.folder} is already over; nothing was trained", err=True)
         finally:
             result = gather(run.folder, topology.running, epochs).with_settled_epochs()
             try:
-                if backend and _is_damaged(run):
+                if has_work and _is_damaged(run):
                     result.status = max(result.status, "interrupted", key=BEST_TO_WORST.index)
                 else:
                     result.write()
             except Failure:
-                if not (backend and backend.failure):  # Otherwise a node met the full disk first.
+                if not backend.failure:  # Otherwise a node met the full disk first.
                     raise
             if report and not isinstance(sys.exception(), Interrupted):  # A second Ctrl-C does not wait.
                 report(run.folder)
-    return result, backend.failure if backend else None
+    return result
 
 
 def conclude(result: Result, failure: Failure | None, stop: Stop, how_to_continue: str) -> None:
@@ -122,7 +77,10 @@ def conclude(result: Result, failure: Failure | None, stop: Stop, how_to_continu
 
 
 def is_over(run: Run, is_remote: bool = False) -> bool:
-    """Refuses a folder that holds anything but this run, on the present code and data."""
+    """Refuses a folder that holds anything but this run, on the present code and data.
+
+    Remote nodes may have data that only they can see. They are then started even for a run that is over, to check it.
+    """
     check_run_folder(run.folder)
     topology, epochs = run.topology, run.topology.training.epochs
     folders = {each.name: NodeFolder(run.folder, each.name) for each in (run.folder / NODES).glob("*") if each.is_dir()}
@@ -165,11 +123,12 @@ def _new_folder(stem: str) -> Path:
     return folder
 
 
-def _follow(run: Run, backend: Backend, follower: Follower, stop: Stop, is_quiet: bool) -> None:
+def _follow(run: Run, backend: Backend, is_quiet: bool) -> None:
+    follower = Follower(run.folder, run.topology.running, SLOW_START_SECONDS * backend.is_remote)
     with backend.start(run), ProgressDisplay(run.topology.training.epochs, is_quiet) as display:
         is_stopping = False
         while backend.active:
-            if stop.is_requested and not is_stopping:
+            if backend.signals.is_requested and not is_stopping:
                 display.say("stopping once the nodes have saved their work; Ctrl-C again does not wait")
                 is_stopping = True
                 backend.stop()

@@ -11,8 +11,9 @@ from pydantic import BaseModel, Field
 
 from difffl.node.common.files import read_json, replace_text
 from difffl.node.errors import Mistake
+from difffl.node.learning.summaries import Scores
 from difffl.node.storage.folder import RESULT, NodeFolder
-from difffl.node.storage.metrics import Line, Place, Scores, parse_lines
+from difffl.node.storage.metrics import Line, Place, parse_lines
 from difffl.node.storage.record import BEST_TO_WORST, Status
 
 FORMAT = 1

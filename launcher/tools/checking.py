@@ -11,9 +11,8 @@ from torch import nn
 from difffl.launcher.backends.local.preload import preload
 from difffl.launcher.tools.graphs import graph_of
 from difffl.launcher.tools.probing import probe_links
-from difffl.node.aggregation.choices import weight_rule
+from difffl.node.aggregation.choices import build_aggregator, build_method
 from difffl.node.aggregation.shared_state import SharedState
-from difffl.node.aggregation.snapshots import layout_of
 from difffl.node.config.topology import Topology
 from difffl.node.errors import Failure, listing
 from difffl.node.learning.dry_run import build_task
@@ -54,7 +53,9 @@ def model_facts(topology: Topology) -> Facts:
 
 
 @dataclass(frozen=True)
-class Trial:
+class DryRun:
+    """What one node can try before its real run."""
+
     topology: Topology
     id: str
     key: Path | None
@@ -67,9 +68,10 @@ class Trial:
         task = build_task(topology, id, preload(topology))
         yield from _traffic(topology, task.model)
         yield "data", f"{task.train.count:,} samples to train on, {task.test.count:,} to test on"
-        ours = handshake(topology, SharedState(task.model))
-        next(Learner(topology, id, task).adapt(1))
-        if not SharedState(task.model).read().isfinite().all():
+        aggregator = build_aggregator(topology, id, task.model, task.train.count)
+        ours, learner = handshake(topology, aggregator), Learner(task, topology.training, topology.step_size(id), 0)
+        next(learner.adapt(1, aggregator.steps.before_step))
+        if not aggregator.state.read().isfinite().all():
             raise Failure("the model is not finite after one step; try a smaller step size (training.step_size)")
         yield "one step", "ok"
         if not transport:
@@ -90,7 +92,7 @@ def _on_cpu(topology: Topology) -> Topology:
 
 def _traffic(topology: Topology, model: nn.Module) -> Facts:
     state = SharedState(model)
-    layout = layout_of(topology, state, weight_rule(topology, topology.running[0]).needs_delta)
+    layout = build_method(topology, topology.running[0]).layout(state)
     size = layout.change_size if layout.codec else layout.size
     degrees = [len(topology.neighbours(id)) for id in topology.running]
     yield "model", f"{state.count:,} shared numbers"

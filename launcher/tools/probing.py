@@ -33,8 +33,8 @@ def probe_links(
         transport.listen(listener, topology.node(id))
         listener.close(linger=0)
         authenticator.socket.close(linger=0)
-        board = DialContext(context, poller, transport, id, _PATIENCE_SECONDS)
-        diallers = {node: Dialler(board, topology.node(node)) for node in neighbours}
+        shared = DialContext(context, poller, transport, id, _PATIENCE_SECONDS)
+        diallers = {node: Dialler(shared, topology.node(node)) for node in neighbours}
         return _first_answers(diallers, poller, lambda hello: hello.refusal(handshake, profile))
     finally:
         context.destroy(linger=0)

@@ -14,13 +14,13 @@ from rich.table import Table
 from difffl.launcher.run.display import plain_console
 from difffl.node.config.topology import Node, Topology
 from difffl.node.errors import Failure, listing, printable
+from difffl.node.learning.summaries import score_text
 from difffl.node.link.protocol.frames import TOPIC_BYTES
 from difffl.node.link.zmq.dialler import DialContext, Dialler
 from difffl.node.link.zmq.keys import Key, keys_command, own_key
 from difffl.node.link.zmq.monitor import NodeStatus
 from difffl.node.link.zmq.sockets import new_context, poll
 from difffl.node.link.zmq.transport import TcpTransport, address_of, watch_port
-from difffl.node.storage.metrics import score_text
 
 Statuses = dict[str, NodeStatus | str]
 """For each node, its latest status or why there is none."""
@@ -67,9 +67,9 @@ def show_until_interrupted(topology: Topology, id: str, key: Key) -> None:
 
 def _observe(topology: Topology, id: str, key: Key) -> Generator[Statuses, None, None]:
     context, poller = new_context(len(topology.nodes)), zmq.Poller()
-    board = DialContext(context, poller, TcpTransport(key), id, _PATIENCE_SECONDS)
+    shared = DialContext(context, poller, TcpTransport(key), id, _PATIENCE_SECONDS)
     diallers = {
-        node.id: Dialler(board, _at_watch_port(node)) for node in topology.nodes if node.address and node.public_key
+        node.id: Dialler(shared, _at_watch_port(node)) for node in topology.nodes if node.address and node.public_key
     }
     statuses: Statuses = {
         id: _CONNECTING if id in diallers else "it has no address or no public_key" for id in topology.by_id

@@ -1,37 +1,41 @@
-"""Nodes that lie on purpose, for trying the guard or a weight rule against them."""
+"""Simulated Byzantine attacks, for trying the guard or a weight rule against them."""
 
 import math
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 
 import torch
 
+from difffl.node.aggregation.aggregator import Adapted, Aggregator, Method
+from difffl.node.aggregation.shared_state import SharedState
+from difffl.node.aggregation.snapshots import as_sent, contribution
 from difffl.node.algorithm.weights import Contribution
-from difffl.node.config.code import load_code
-from difffl.node.config.topology import Topology
+from difffl.node.errors import Mistake
 from difffl.node.link.protocol.messages import Snapshot
 
-Lie = Callable[[Contribution, int], Snapshot]
 
+class ByzantineAggregator(Aggregator):
+    """Trains and combines as usual, but publishes what `lie` makes of its true contribution."""
 
-def lie_of(topology: Topology, id: str) -> Lie | None:
-    """From the node's true contribution and the round, to what it publishes. None for an honest node."""
-    if id not in (topology.algorithm.liars or ()):
-        return None
-    invent = load_code(topology, "algorithm.lie")
+    def __init__(self, id: str, samples: int, state: SharedState, method: Method, lie: Callable[..., object]) -> None:
+        super().__init__(id, samples, state, method)
+        self._lie = lie
 
-    def lie(true: Contribution, round: int) -> Snapshot:
-        told = invent(replace(true, psi=true.psi.clone(), delta=true.delta.clone()))
-        if not isinstance(told, Contribution) or (told.psi.shape, told.delta.shape) != (
-            true.psi.shape,
-            true.delta.shape,
-        ):
-            raise topology.mistake("algorithm.lie", "must return a Contribution with tensors of the shapes that it got")
+    def to_publish(self, adapted: Adapted, previous: Snapshot | None) -> Snapshot:
+        true = contribution(self.id, adapted.exact, self.layout)
+        told, true_parts = self._lie(deepcopy(true)), _parts(true, true)
+        if not isinstance(told, Contribution) or not all(map(torch.is_same_size, _parts(told, true), true_parts)):
+            raise Mistake("algorithm.lie: must return a Contribution with tensors of the shapes that it got")
         if not (1 <= told.samples <= 2**53 and 0 <= told.step_size < math.inf):
-            raise topology.mistake(
-                "algorithm.lie", "no message can carry the samples or the step size that it returned"
-            )
-        numbers = torch.cat([told.psi, told.delta]).to(true.psi.dtype)
-        return Snapshot(round, int(told.samples), float(told.step_size), numbers.numpy())
+            raise Mistake("algorithm.lie: no message can carry the samples or the step size that it returned")
+        numbers = torch.cat(_parts(told, true)).to(true.psi.dtype).numpy()
+        lie = replace(adapted.exact, samples=int(told.samples), step_size=float(told.step_size), numbers=numbers)
+        return as_sent(lie, previous, self.layout, self.method.seed)
 
-    return lie
+    def _needs_delta(self) -> bool:
+        return True
+
+
+def _parts(told: Contribution, true: Contribution) -> list[torch.Tensor]:
+    return [told.psi, *(told.vectors.get(name, each) for name, each in true.vectors.items()), told.delta]

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from difffl.node.algorithm.vectors import empty
-from difffl.node.config.identity import digest
+from difffl.node.config.code import digest
 from difffl.node.errors import Mistake
+from difffl.node.learning.models import refuse_too_large, within_limit
 from difffl.node.link.protocol.messages import is_sound
 
-MAX_NUMBERS = 2 * 10**9
 TRAINABLE, FROZEN, UNFROZEN = "t", "f", "u"
 """A parameter's role: trainable from the start, frozen so far, or frozen at the start and trainable since."""
 _SAMPLED_NUMBERS = 1024
@@ -57,9 +56,16 @@ class SharedState:
         for tensor, part in self._pairs(flat):
             tensor.copy_(part)
 
-    def spread(self, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def split(self, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each trainable parameter with its part of `flat`, which has a number for each, on the parameter's device."""
-        return [(tensor, part.to(tensor.device)) for tensor, part in self._pairs(flat, self._trainable_tensors)]
+        if flat.shape != (self.trainable_count,):
+            raise Mistake(f"algorithm.strategy: split takes {self.trainable_count:,} numbers, not {list(flat.shape)}")
+        pairs = []
+        for slot, part in zip(self._shared.values(), flat.split(self._sizes[: self._trainable_tensors]), strict=False):
+            parameter = getattr(slot.module, slot.key)
+            part = part.view(slot.shape).to(parameter.device)
+            pairs.append((parameter, torch.view_as_complex(part.clone()) if parameter.is_complex() else part))
+        return pairs
 
     def layout(self) -> dict[str, str]:
         """What two models must have had in common at the start: torch's layers, the shapes, and the frozen values."""
@@ -133,26 +139,16 @@ class SharedState:
         self._shared = trainable | self._buffers
         self._sizes = [slot.shape.numel() for slot in self._shared.values()]
         self._trainable_tensors = len(trainable)
-        self.trainable_count = _within_limit(sum(self._sizes[: len(trainable)]))
+        self.trainable_count = within_limit(sum(self._sizes[: len(trainable)]))
         self.count = sum(self._sizes)
         dtypes = {slot.dtype for slot in self._shared.values()}
         self.dtype = torch.float64 if torch.float64 in dtypes else torch.float32
         self.is_exact = dtypes == {self.dtype}
         """Whether `read` returns just what `write` was given."""
 
-    def _pairs(self, flat: Tensor, tensors: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        for slot, part in zip(self._shared.values(), flat.split_with_sizes(self._sizes[:tensors]), strict=False):
+    def _pairs(self, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for slot, part in zip(self._shared.values(), flat.split_with_sizes(self._sizes), strict=True):
             yield slot.tensor, part.view(slot.shape)
-
-
-def refuse_too_large(model: nn.Module) -> None:
-    _within_limit(sum(each.numel() for each in model.parameters() if each.requires_grad and not is_lazy(each)))
-
-
-def _within_limit(count: int) -> int:
-    if count > MAX_NUMBERS:
-        raise Mistake(f"the model has {count:,} trainable numbers, over the limit of {MAX_NUMBERS:,}")
-    return count
 
 
 def _role(name: str, parameter: Tensor, if_trainable: str) -> str:

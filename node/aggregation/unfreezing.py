@@ -44,7 +44,7 @@ def require_same_unfrozen(state: SharedState, heard: Mapping[str, Snapshot]) -> 
 
 
 def widened(saved: dict[str, Any], old: SharedState, new: SharedState) -> dict[str, Any]:
-    """What the averaging remembers, with room for the new parameters, which count as not having moved yet."""
+    """What the aggregator remembers, with room for the new parameters, which count as not having moved yet."""
     model = new.read()
     zeros = torch.zeros_like(model)
 

@@ -1,13 +1,14 @@
 """Weight rules: how much each node of a neighbourhood counts. Equation numbers are those of arXiv 2203.12281."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
 from difffl.node.algorithm.vectors import cosines_to_sum
+from difffl.node.errors import Mistake
 
 RuleState = dict[str, Any]
 """What a rule remembers between rounds: numbers, text, tensors, and lists and dicts of them. Empty at first."""
@@ -18,19 +19,37 @@ class Contribution:
     """What one node published in a round. The tensors are flat, and must not be written to."""
 
     node: str
+    """Its id."""
     samples: int
+    """D, the size of its training data."""
     step_size: float
+    """μ in this round."""
     psi: Tensor
+    """Its model after the local steps: the trainable parameters, then the shared buffers."""
     delta: Tensor
-    """Empty unless the rule needs it. With a codec, a sample of its coordinates: the same ones at every node."""
+    """What the steps added to the parameters, if it is needed. With a codec, a sample: the same one at every node."""
+    vectors: Mapping[str, Tensor] = field(default_factory=dict)
+    """Those that the strategy publishes, by name."""
 
 
 class WeightRule(Protocol):
+    """Says how much each node of a neighbourhood counts."""
+
     needs_delta: ClassVar[bool]
 
     def __call__(self, heard: Sequence[Contribution], state: RuleState) -> tuple[list[float], RuleState]:
         """A weight for each contribution, summing to 1, and the state for the next round."""
         ...
+
+
+def apply_rule(rule: WeightRule, heard: Sequence[Contribution], state: RuleState) -> tuple[list[float], RuleState]:
+    answer = rule(heard, state)
+    if not isinstance(answer, tuple) or len(answer) != 2 or not isinstance(answer[1], dict):
+        raise Mistake("algorithm.weights: the rule must return (weights, state), where the state is a dict")
+    weights = [float(weight) for weight in answer[0]]
+    if len(weights) != len(heard) or not math.isclose(sum(weights), 1, abs_tol=1e-4):
+        raise Mistake(f"algorithm.weights: the rule must give {len(heard)} weights that sum to 1, not {weights}")
+    return weights, answer[1]
 
 
 class Constant:

@@ -36,6 +36,7 @@ def named_code(topology: Topology) -> dict[str, CodeName]:
     settings = {
         "model": topology.model,
         "data.source": topology.data.source,
+        "algorithm.strategy": topology.algorithm.strategy,
         "algorithm.weights": topology.algorithm.weights,
         "algorithm.lie": topology.algorithm.lie or "",
         "training.loss": training.loss,

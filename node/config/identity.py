@@ -10,8 +10,6 @@ from difffl.node.config.code import code_digest, code_file, digest, named_code
 from difffl.node.config.topology import Topology
 from difffl.node.errors import listing
 
-__all__ = ["Identity", "differences", "digest", "graph_of", "run_identity", "shared_identity"]
-
 Identity = dict[str, str]
 _Adjacency = dict[str, list[str]]
 
@@ -26,6 +24,9 @@ _KEPT_AT_DEFAULT = {
 }
 """Stored identities have these. Any other setting is left out at its default, so that adding one changes none."""
 
+_IN_CODE = " in code "
+_OWN = {"model": "own code", "data.source": "own data"}
+"""What stands for the code and the data that each site has for itself."""
 _GRAPH = "graph"
 """An entry that is never compared. It spells out the nodes and edges, so that a difference can be put in words."""
 _LONGEST_GRAPH_SENT = 2**16
@@ -44,8 +45,29 @@ def run_identity(topology: Topology) -> Identity:
     if topology.data.is_files:
         identity["data.test_share"] = _brief(topology.data.test_share)
     for key, code in named_code(topology).items():
-        identity[key] = f"{code.name} in code {code_digest(code_file(topology, key))}"
+        identity[key] = code.name + _IN_CODE + code_digest(code_file(topology, key))
     return identity
+
+
+def without_sites_own(identity: Identity) -> Identity:
+    """From a run's identity to what all its sites share, whatever code each ran."""
+    shared = {key: value for key, value in identity.items() if key != "data.test_share"}
+    return shared | {key: _brief(_OWN.get(key, name)) for key in shared if (name := stored_code(shared, key)[0])}
+
+
+def stored_code(identity: Identity, key: str) -> tuple[str, str]:
+    """The name of the code that a setting named, and its file's digest. Both are empty if it named none."""
+    name, is_code, file_digest = identity.get(key, "").partition(_IN_CODE)
+    return (name, file_digest) if is_code else ("", "")
+
+
+def nodes_own(topology: Topology) -> Identity:
+    """The settings that single nodes give for themselves."""
+    found = {}
+    for key in ("classes", "samples", "step_size"):
+        if own := {node.id: value for node in topology.nodes if (value := getattr(node, key)) is not None}:
+            found[f"the nodes' own {key}"] = _brief(own)
+    return found
 
 
 def graph_of(topology: Topology) -> Identity:
@@ -78,15 +100,14 @@ def _agreed(topology: Topology) -> Identity:
     values |= {"model": topology.model, "link.codec": topology.link.codec, "seed": topology.seed}
     values |= {key: code.name for key, code in named_code(topology).items()}
     if "model" in named_code(topology):
-        values["model"] = "own code"
+        values["model"] = _OWN["model"]
     if topology.data.is_files or not topology.data.is_partitioned:
-        values["data.source"] = "own data"
+        values["data.source"] = _OWN["data.source"]
     if not topology.data.is_partitioned:
         values.pop("data.test_share", None)
     values |= {"nodes": list(topology.by_id), "edges": topology.adjacency}
-    for key in ("classes", "samples", "step_size"):
-        values[f"the nodes' own {key}"] = {node["id"]: node[key] for node in settings["nodes"] if key in node} or None
-    return {key: _brief(value) for key, value in values.items() if key not in _FREE_TO_CHANGE and value is not None}
+    kept = {key: _brief(value) for key, value in values.items() if key not in _FREE_TO_CHANGE and value is not None}
+    return kept | nodes_own(topology)
 
 
 def _graph_differences(here: Mapping[str, str], there: Mapping[str, str]) -> Iterator[str]:

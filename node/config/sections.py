@@ -1,5 +1,6 @@
 """The sections of a topology file, with their defaults."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -24,11 +25,22 @@ from difffl.node.config.values import (
     torchvision_name,
 )
 
-CENTRALIZED, CORRECTED = "centralized", "corrected"
+CENTRALIZED = "centralized"
+STRATEGIES = {
+    "diffusion": "base:Strategy",
+    "consensus": "consensus:Consensus",
+    "corrected": "corrected:Corrected",
+    "fedprox": "fedprox:FedProx",
+    "individual": "individual:Individual",
+    CENTRALIZED: "individual:Individual",
+}
+"""The built-in ones, each with its file and class in node/algorithm/strategies."""
 GUARD_FACTOR = 3.0
 MAX_LABELS = 100_000
 PARTITION_KEYS = ("samples", "split", "skewed", "classes_per_node", "alpha")
-_CORRECTION = {"weights": "metropolis", "beta": 0.85, "rho": 0.9, "gamma": 0.5}
+_STRATEGY_KEYS = {"epsilon": "consensus", "beta": "corrected", "rho": "corrected", "gamma": "corrected"}
+"""Arguments that have a key of their own, each with its strategy."""
+_STRATEGY_DEFAULTS = {"corrected": {"weights": "metropolis", "beta": 0.85, "rho": 0.9, "gamma": 0.5}}
 
 
 def _code(text: str) -> str:
@@ -86,7 +98,8 @@ def _guard_factor(given: object) -> object:
 
 
 class Algorithm(Section):
-    strategy: Annotated[str, one_of("diffusion", "consensus", CORRECTED, "individual", CENTRALIZED)] = "diffusion"
+    strategy: Annotated[str, code_or_one_of(*STRATEGIES)] = "diffusion"
+    strategy_arguments: Arguments | None = None
     weights: Annotated[str, code_or_one_of("adaptive", "constant", "metropolis")] = "adaptive"
     weights_arguments: Arguments | None = None
     gompertz: Annotated[Number, Field(ge=0, le=10**6)] = 5.0
@@ -99,16 +112,28 @@ class Algorithm(Section):
     lie: Annotated[str, AfterValidator(_code)] | None = None
 
     @property
+    def exchanges(self) -> bool:
+        return STRATEGIES.get(self.strategy) != STRATEGIES["individual"]
+
+    @property
+    def arguments(self) -> dict[str, JsonValue]:
+        """All that the strategy is made with."""
+        own = {key: getattr(self, key) for key, owner in _STRATEGY_KEYS.items() if owner == self.strategy}
+        return own | (self.strategy_arguments or {})
+
+    @property
     def unused_keys(self) -> dict[str, str]:
         """Those that have no effect, each with the reason."""
-        idle = {}
-        if self.strategy != "consensus":
-            idle["epsilon"] = f'only the strategy "consensus" uses it, and the strategy is "{self.strategy}"'
+        unused = {
+            key: f'only the strategy "{owner}" uses it, and the strategy is {shown(self.strategy)}'
+            for key, owner in _STRATEGY_KEYS.items()
+            if owner != self.strategy
+        }
         if self.weights != "adaptive":
-            idle["gompertz"] = f'only the weights "adaptive" use it, and the weights are {shown(self.weights)}'
-        elif self.strategy in ("individual", CENTRALIZED):
-            idle["gompertz"] = f'the strategy "{self.strategy}" weighs no neighbours'
-        return idle
+            unused["gompertz"] = f'only the weights "adaptive" use it, and the weights are {shown(self.weights)}'
+        elif not self.exchanges:
+            unused["gompertz"] = f'the strategy "{self.strategy}" weighs no neighbours'
+        return unused
 
     @property
     def idle_keys(self) -> dict[str, str]:
@@ -118,20 +143,19 @@ class Algorithm(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in_the_correction(cls, given: object) -> object:
-        if not isinstance(given, dict) or str(given.get("strategy")).strip().lower() != CORRECTED:
+    def _fill_in_the_strategys_defaults(cls, given: object) -> object:
+        if not isinstance(given, dict):
             return given
-        return _CORRECTION | {key: each for key, each in given.items() if each is not None or key not in _CORRECTION}
+        defaults = _STRATEGY_DEFAULTS.get(str(given.get("strategy")).strip().lower(), {})
+        return defaults | {key: each for key, each in given.items() if each is not None or key not in defaults}
 
     @model_validator(mode="after")
     def _refuse_what_would_be_ignored(self) -> Self:
         if self.weights_arguments and not code_name(self.weights):
             raise WrongKey("weights_arguments", f'only a rule of your own takes them, and "{self.weights}" is built in')
-        if self.strategy == CORRECTED and self.weights != "metropolis":
-            raise WrongKey("weights", f'the strategy "corrected" needs "metropolis", not {shown(self.weights)}')
-        for key in ("beta", "rho", "gamma"):
-            if self.strategy != CORRECTED and getattr(self, key) is not None:
-                raise WrongKey(key, f'only the strategy "corrected" uses it, and the strategy is "{self.strategy}"')
+        for key in self.strategy_arguments or ():
+            if _STRATEGY_KEYS.get(key) == self.strategy:
+                raise WrongKey(f"strategy_arguments.{key}", f"give it as algorithm.{key}")
         if bool(self.liars) != bool(self.lie):
             raise WrongKey("lie" if self.liars else "liars", "missing; `liars` and `lie` go together")
         return self
@@ -158,6 +182,10 @@ class Training(Section):
     @property
     def rounds(self) -> int:
         return self.epochs * self.rounds_per_epoch
+
+    def steps_for(self, samples: int) -> int:
+        """A node's local steps in a round."""
+        return self.local_steps or math.ceil(samples / (self.batch_size * self.rounds_per_epoch))
 
     def epoch_to_test(self, round: int) -> int | None:
         """The epoch that ends with this round, if the model is tested after it."""

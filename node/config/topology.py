@@ -124,21 +124,43 @@ class Topology(Section):
     def adjacency(self) -> dict[str, list[str]]:
         return _adjacency(list(self.by_id), self.edges)
 
+    @cached_property
+    def owners(self) -> dict[str, list[str]]:
+        """For each process of the run, the nodes whose data it trains on. Only `centralized` pools them."""
+        ids = list(self.by_id)
+        return {CENTRALIZED: ids} if self.algorithm.strategy == CENTRALIZED else {id: [id] for id in ids}
+
     @property
     def running(self) -> list[str]:
         """The ids of the processes that make up the run."""
-        return [CENTRALIZED] if self.algorithm.strategy == CENTRALIZED else list(self.by_id)
+        return list(self.owners)
+
+    @cached_property
+    def is_pooled(self) -> bool:
+        return self.running != list(self.by_id)
+
+    def require_separate_sites(self) -> None:
+        if self.is_pooled:
+            raise self.mistake("algorithm.strategy", f'"{CENTRALIZED}" is a baseline for local launches only')
 
     def node(self, id: str) -> Node:
-        return Node(id=id) if self.algorithm.strategy == CENTRALIZED else self.by_id[id]
+        """A process's own settings."""
+        return Node(id=id) if self.is_pooled else self.by_id[id]
 
     def neighbours(self, id: str) -> list[str]:
         """Those with whom a node exchanges, in the order of `nodes`."""
-        return [] if self.algorithm.strategy in ("individual", CENTRALIZED) else self.adjacency[id]
+        return self.adjacency[id] if self.algorithm.exchanges else []
 
     def step_size(self, id: str) -> float:
         own = self.node(id).step_size
         return self.training.step_size if own is None else own
+
+    def device(self, id: str) -> str:
+        return self.node(id).device or self.training.device
+
+    def data_path(self, owner: str) -> str:
+        """As the file spells it, where the source is a path."""
+        return self.by_id[owner].data or self.data.source
 
     def path(self, template: str, id: str = "") -> Path:
         """Where a path of the file leads for one node."""

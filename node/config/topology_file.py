@@ -160,7 +160,7 @@ _NETWORKX_KEYS = ("directed", "multigraph", "graph", "links")
 
 
 def from_node_link(document: dict[str, Any]) -> dict[str, Any]:
-    """The same graph as `networkx.node_link_data` wrote, in our layout and without the attributes that we have no use for."""
+    """From what `networkx.node_link_data` wrote, without the attributes that we have no use for."""
     if document["directed"] is not False:
         raise WrongKey("directed", "edges have no direction here; convert the graph with networkx's to_undirected()")
     attributes = document.get("graph")

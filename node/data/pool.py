@@ -1,4 +1,4 @@
-"""A whole data set, before it is dealt out or used."""
+"""A whole data set, before it is partitioned or used."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,19 @@ Samples = Any
 
 
 @dataclass(frozen=True)
+class Needs:
+    """The settings that decide how a file is read."""
+
+    labels: tuple[str, ...] | None
+    image_size: int | None
+    model: str
+    loss: str
+
+
+@dataclass(frozen=True)
 class Pool:
+    """Samples that can be picked by their index, and the test set if they came with one."""
+
     labels: Indices
     """Each sample's class; all zero where the targets are not classes."""
     take: Callable[[Indices], Samples]
@@ -42,6 +54,8 @@ _MOST_NAMED = 100
 
 @dataclass(frozen=True)
 class LazySamples:
+    """Decoded when they are asked for."""
+
     decode: Callable[[int], Tensor]
     indices: Indices
     targets: Tensor

@@ -10,21 +10,20 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
 
 from difffl.node.common.seeds import seed_everything
 from difffl.node.config.code import load_code
-from difffl.node.config.sections import CENTRALIZED
 from difffl.node.config.topology import Topology
 from difffl.node.config.values import torchvision_name
 from difffl.node.data import mnist
 from difffl.node.data.batches import Batches
+from difffl.node.data.formats import read_pool
 from difffl.node.data.formats.idx import idx_files, idx_pool
-from difffl.node.data.formats.npz import array_pool
 from difffl.node.data.formats.torchvision_sets import torchvision_pool
 from difffl.node.data.partitions import partition
-from difffl.node.data.pixels import DEFAULT_IMAGE_SIZE
-from difffl.node.data.pool import Indices, Pool, Samples
-from difffl.node.errors import Mistake, suggestion
+from difffl.node.data.pool import Indices, Needs, Pool, Samples
 
 
 class NodeData(NamedTuple):
+    """One node's samples."""
+
     train: Samples
     test: Samples
     classes: int | None = None
@@ -46,7 +45,7 @@ class Source:
         if self._topology.data.is_partitioned:
             train = self._pool.take(self._shard(id))
             return NodeData(train, self._pool.test, classes or int(self._pool.labels.max()) + 1)
-        trains, tests = zip(*map(self._own, self._owners(id)), strict=True)
+        trains, tests = zip(*map(self._own, self._topology.owners[id]), strict=True)
         return NodeData(_joined(trains), _joined(tests), classes)
 
     def partition_classes(self, id: str) -> dict[int, int] | None:
@@ -56,11 +55,8 @@ class Source:
         labels, counts = np.unique(self._pool.labels[self._shard(id)], return_counts=True)
         return dict(zip(labels.tolist(), counts.tolist(), strict=True))
 
-    def _owners(self, id: str) -> list[str]:
-        return list(self._topology.by_id) if self._topology.algorithm.strategy == CENTRALIZED else [id]
-
     def _shard(self, id: str) -> Indices:
-        return np.concatenate([self._shards[each] for each in self._owners(id)])
+        return np.concatenate([self._shards[each] for each in self._topology.owners[id]])
 
     @cached_property
     def _pool(self) -> Pool:
@@ -80,7 +76,7 @@ class Source:
     def _own(self, id: str) -> tuple[Samples, Samples]:
         topology = self._topology
         if topology.data.is_files:
-            pool = self._files(topology.by_id[id].data or topology.data.source, id)
+            pool = self._files(topology.data_path(id), id)
             return pool.whole(), pool.test
         seed_everything("code", topology.seed)
         function = load_code(topology, "data.source")
@@ -101,17 +97,8 @@ class Source:
         return pool.holding_out(topology.data.test_share, topology.seed, id) if pool.test is None else pool
 
     def _read(self, path: Path) -> Pool:
-        data = self._topology.data
-        if not path.exists():
-            raise Mistake(f"no data at {path}{suggestion(path.name, (each.name for each in path.parent.glob('*')))}")
-        if not path.is_dir():
-            return array_pool(path, self._topology)
-        from difffl.node.data.formats.image_folder import image_pool
-
-        pool = image_pool(path, data.labels, data.image_size or DEFAULT_IMAGE_SIZE)
-        if not len(pool.labels):
-            raise Mistake(f"{path} holds no images")
-        return pool
+        topology, data = self._topology, self._topology.data
+        return read_pool(path, Needs(data.labels, data.image_size, topology.model, topology.training.loss))
 
 
 def _is_data_set(value: object) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from difffl.node.aggregation.shared_state import refuse_too_large
 from difffl.node.config.sections import MAX_LABELS
 from difffl.node.config.topology import Topology
 from difffl.node.data.batches import Batch, Batches
@@ -22,16 +21,17 @@ from difffl.node.learning.freezing import testing_mode
 from difffl.node.learning.loss_calls import Measure, Scored, first_call
 from difffl.node.learning.losses import cross_entropy, mse, own_loss, takes_classes, target_form
 from difffl.node.learning.metrics import build_metrics
-from difffl.node.learning.models import build_model, is_sized_from_data, seed_for_model
+from difffl.node.learning.models import build_model, is_sized_from_data, refuse_too_large, seed_for_model
+from difffl.node.learning.optimizers import schedule
 from difffl.node.learning.outputs import Joiner, described, prediction
 from difffl.node.learning.probes import Broadcast, caller, explained, find_class_axis, measuring, sample_sizes
+from difffl.node.learning.summaries import Sizing
 from difffl.node.learning.survey import Survey, survey
 from difffl.node.learning.task import Predictor, Task, is_finite, refuse_not_finite
-from difffl.node.storage.record import Sizing
 
 
 def build_task(topology: Topology, id: str, source: Source) -> Task:
-    device, data = claim_device(topology.node(id).device or topology.training.device), source.load(id)
+    device, data = claim_device(topology.device(id)), source.load(id)
     train, test = Batches(data.train, topology.data.workers), Batches(data.test, topology.data.workers)
     if not train.count:
         raise Mistake("the training data is empty")
@@ -58,6 +58,7 @@ def build_task(topology: Topology, id: str, source: Source) -> Task:
             *(model, train, test, predict),
             loss=loss or (mse if is_regression else partial(cross_entropy, class_axis=class_axis)),
             metrics=build_metrics(topology, device, join, class_axis, test.count),
+            schedule=schedule(topology),
             join=join,
             class_axis=class_axis,
             sizing=sizing,
@@ -152,4 +153,4 @@ def _check_metric(task: Task, topology: Topology, name: str, batch: Batch) -> No
     finally:
         metric.reset()
     with explained(f"the metric {name} cannot take the test set, of which two samples give {described(output)}"):
-        Evaluator(topology, replace(task, metrics={name: metric})).test(lambda: None)
+        Evaluator(replace(task, metrics={name: metric}), topology.training, topology.seed).test(lambda: None)

@@ -1,4 +1,4 @@
-"""Testing a model on a whole test set."""
+"""Evaluating a model on a whole test set."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from difffl.node.common.seeds import seed_everything
-from difffl.node.config.topology import Topology
+from difffl.node.config.sections import Training
 from difffl.node.errors import Mistake
 from difffl.node.learning.accuracy import verdict
 from difffl.node.learning.freezing import testing_mode
 from difffl.node.learning.kernels import fast_dense_layers
 from difffl.node.learning.outputs import Unjoinable, described, prediction, size_in_bytes, tensors_in
+from difffl.node.learning.summaries import Scores
 from difffl.node.learning.task import Task, refuse_not_finite
-from difffl.node.storage.metrics import Scores
 
 _NUMBERS_IN_CACHE, _NUMBERS_ON_A_GPU = 800_000, 2**25
 _LARGEST_BATCH = 500
@@ -28,9 +28,8 @@ Part = tuple[Any, Any, int]
 class Evaluator:
     """Gives scores that depend neither on the test set's order nor on the batch size."""
 
-    def __init__(self, topology: Topology, task: Task) -> None:
-        training = topology.training
-        self._task, self._seed = task, topology.seed
+    def __init__(self, task: Task, training: Training, seed: int) -> None:
+        self._task, self._seed = task, seed
         # A batch of the training size must fit in memory anyway.
         self._batch_size = training.test_batch_size or max(training.batch_size, _fastest_batch_size(task))
 

@@ -5,14 +5,17 @@ from math import ceil, prod
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from difffl.node.common.seeds import seed_everything
 from difffl.node.config.code import load_code, named_code
 from difffl.node.config.topology import Topology
 from difffl.node.config.values import torchvision_name
-from difffl.node.errors import suggestion
+from difffl.node.errors import Mistake, suggestion
 from difffl.node.learning.devices import PortablePool
-from difffl.node.storage.record import Sizing
+from difffl.node.learning.summaries import Sizing
+
+MAX_NUMBERS = 2 * 10**9
 
 
 def mlp(sizing: Sizing) -> nn.Module:
@@ -60,6 +63,16 @@ def build_model(topology: Topology, id: str, sizing: Sizing | None) -> nn.Module
     if not isinstance(model, nn.Module):
         raise topology.mistake("model", f"{topology.model} must return a torch.nn.Module, not {type(model).__name__}")
     return model
+
+
+def refuse_too_large(model: nn.Module) -> None:
+    within_limit(sum(each.numel() for each in model.parameters() if each.requires_grad and not is_lazy(each)))
+
+
+def within_limit(count: int) -> int:
+    if count > MAX_NUMBERS:
+        raise Mistake(f"the model has {count:,} trainable numbers, over the limit of {MAX_NUMBERS:,}")
+    return count
 
 
 def _own(topology: Topology) -> Callable[[], object]:

@@ -9,8 +9,9 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from difffl.node.config.code import load_code, named_code
+from difffl.node.config.sections import Training
 from difffl.node.config.topology import Topology
-from difffl.node.errors import suggestion
+from difffl.node.errors import Mistake, suggestion
 
 Schedule = Callable[[int, int], float]
 """From the round, counted from 1, and the number of rounds to a factor on the step size."""
@@ -23,6 +24,8 @@ _SCHEDULES: dict[str, Schedule] = {
 
 
 class Optimizer(Protocol):
+    """What the learner needs of torch's optimizers."""
+
     param_groups: list[dict[str, Any]]
 
     def step(self) -> object: ...
@@ -54,18 +57,18 @@ class PlainSGD:
         """It has no state."""
 
 
-def build_optimizer(topology: Topology, parameters: list[nn.Parameter]) -> Optimizer:
-    name, given = topology.training.optimizer, topology.training.optimizer_arguments or {}
+def build_optimizer(training: Training, parameters: list[nn.Parameter]) -> Optimizer:
+    name, given = training.optimizer, training.optimizer_arguments or {}
     if name == "sgd" and not (given or _global_optimizer_pre_hooks or _global_optimizer_post_hooks):
         return PlainSGD(parameters)
     kinds = {key: kind for key, kind in vars(torch.optim).items() if isinstance(kind, type) and key != "Optimizer"}
     if not (kind := next((kind for key, kind in kinds.items() if key.lower() == name), None)):
-        raise topology.mistake("training.optimizer", f'torch.optim has no "{name}"{suggestion(name, kinds)}')
+        raise Mistake(f'training.optimizer: torch.optim has no "{name}"{suggestion(name, kinds)}')
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
     try:
         optimizer: Optimizer = kind(parameters, **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise topology.mistake("training.optimizer_arguments", f"{kind.__name__}: {error}") from None
+        raise Mistake(f"training.optimizer_arguments: {kind.__name__}: {error}") from None
     return optimizer
 
 

@@ -12,8 +12,9 @@ from difffl.node.errors import Mistake
 from difffl.node.learning.devices import on_device
 from difffl.node.learning.loss_calls import Measure
 from difffl.node.learning.metrics import Metric
+from difffl.node.learning.optimizers import Schedule
 from difffl.node.learning.outputs import Joiner, tensors_in
-from difffl.node.storage.record import Sizing
+from difffl.node.learning.summaries import Sizing
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Task:
     predict: Predictor
     loss: Measure
     metrics: dict[str, Metric]
+    schedule: Schedule
     join: Joiner
     """For pairs of output and target."""
     class_axis: int | None

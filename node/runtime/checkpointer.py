@@ -13,12 +13,13 @@ from torch import nn
 from difffl.node.common.files import replacing
 from difffl.node.errors import Mistake, listing
 from difffl.node.learning.learner import Learner
+from difffl.node.learning.summaries import Scores
 from difffl.node.peer import Peer
 from difffl.node.runtime.signals import Stop
 from difffl.node.storage.checkpoints import drop_kept_checkpoints, go_back_to, load_checkpoint, save_checkpoint
 from difffl.node.storage.folder import NodeFolder
 from difffl.node.storage.inputs import imported_code
-from difffl.node.storage.metrics import Line, MetricsLog, Scores
+from difffl.node.storage.metrics import Line, MetricsLog
 from difffl.node.storage.record import Inputs, Record
 from difffl.node.storage.weights import ChangingState, write_model
 

@@ -34,6 +34,8 @@ from difffl.node.storage.record import Ending, Record
 
 @dataclass(frozen=True)
 class Job:
+    """What one node is to run, where it writes, and how it reaches its neighbours."""
+
     topology: Topology
     identity: Identity
     folder: NodeFolder
@@ -66,6 +68,16 @@ def run_node(job: Job, stop: Stop, source: Source | None = None) -> tuple[Ending
     return ending, record
 
 
+def run_to_end(job: Job, stop: Stop, source: Source | None = None) -> tuple[Ending, str | None]:
+    """How the node ended, and its error. Its warnings go to its folder alone, where the launcher reads them."""
+    logging.getLogger("difffl").propagate = False
+    try:
+        ending, record = run_node(job, stop, source)
+    except Failure as failure:
+        return Ending(failure.exit_status), str(failure)
+    return ending, record.error
+
+
 def _run(job: Job, record: Record, stop: Stop, source: Source) -> None:
     topology, id = job.topology, job.folder.id
     torch.set_num_threads(topology.training.threads or 1)
@@ -77,7 +89,8 @@ def _run(job: Job, record: Record, stop: Stop, source: Source) -> None:
     inputs = present_inputs(topology, id, read, record.inputs)
     if not new_data and record.samples not in (None, task.train.count):  # As from a database.
         new_data = [f"{task.train.count:,} samples in place of {record.samples:,}"]
-    learner, evaluator = Learner(topology, id, task), Evaluator(topology, task)
+    learner = Learner(task, topology.training, topology.step_size(id), topology.seed, id)
+    evaluator = Evaluator(task, topology.training, topology.seed)
     peer = Peer(
         topology,
         id,

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from difffl.node.config.identity import digest
+from difffl.node.config.code import digest
 from difffl.node.storage.record import Contents
 
 log = logging.getLogger(__name__)

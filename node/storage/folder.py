@@ -10,8 +10,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from difffl.node.common.files import is_draft, is_json, read_json, remove_drafts, replace_text, writing
-from difffl.node.config.code import code_digest
-from difffl.node.config.identity import Identity, differences, digest, graph_of, shared_identity
+from difffl.node.config.code import code_digest, digest
+from difffl.node.config.identity import Identity, differences, graph_of, shared_identity
 from difffl.node.config.topology import Topology
 from difffl.node.config.topology_file import read_stored_topology, topology_text
 from difffl.node.errors import Mistake, Occupied, listing
@@ -98,8 +98,8 @@ class NodeFolder:
             return None
         differing, training = "", topology.training
         # Format 1 recorded any value of a key that had no effect.
-        for name in topology.algorithm.unused_keys:
-            record.identity[f"algorithm.{name}"] = identity[f"algorithm.{name}"]
+        unused = {f"algorithm.{name}" for name in topology.algorithm.unused_keys}
+        record.identity |= {key: identity[key] for key in unused & identity.keys()}
         if identity != record.identity:
             here, there = (without_given_code(each, topology, record.inputs) for each in (identity, record.identity))
             stored = self._stored_topology()

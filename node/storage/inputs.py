@@ -10,7 +10,6 @@ from difffl.node.common.files import read_json
 from difffl.node.config.code import GIVEN_PREFIX, code_digest, code_file, import_folders, named_code
 from difffl.node.config.identity import Identity
 from difffl.node.config.modules import import_path, is_library, own_modules
-from difffl.node.config.sections import CENTRALIZED
 from difffl.node.config.topology import Topology
 from difffl.node.config.values import torchvision_name
 from difffl.node.storage.contents import contents_of
@@ -36,11 +35,10 @@ def named_data(topology: Topology, id: str) -> dict[str, Path]:
         # torchvision holds its own downloads to their checksums, but these files are read as they are.
         places["data.root"] = topology.path(data.root) / "*-ubyte.gz"
         places["data.root, unpacked"] = topology.path(data.root) / "*-ubyte"
-    is_pooling = topology.algorithm.strategy == CENTRALIZED and not data.is_partitioned
-    for owner in (topology.by_id if is_pooling else [id]) if data.is_files else ():
-        whose = f" of {owner}" if is_pooling else ""
-        own = topology.by_id[owner].data if owner in topology.by_id else None
-        places[f"data.source{whose}"] = topology.path(own or data.source, owner)
+    owners = topology.owners[id][: 1 if data.is_partitioned else None]
+    for owner in owners if data.is_files else ():
+        whose = f" of {owner}" if len(owners) > 1 else ""
+        places[f"data.source{whose}"] = topology.path(topology.data_path(owner), owner)
         if data.test:
             places[f"data.test{whose}"] = topology.path(data.test, owner)
     return {f"{key}:": place for key, place in places.items()}

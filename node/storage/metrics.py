@@ -7,24 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from difffl.node.common.files import flush_to_disk, replace_text, writing
-
-
-class Scores(BaseModel):
-    accuracy: float | None = None
-    loss: float | None = None
-    metrics: dict[str, float | None] = {}
-
-    def named(self) -> dict[str, float]:
-        """The scores that there are, the one to show first."""
-        scores = {"accuracy": self.accuracy} | self.metrics | {"loss": self.loss}
-        return {name: value for name, value in scores.items() if value is not None}
-
-    def headline(self) -> str:
-        return next((f"{name} {score_text(name, value)}" for name, value in self.named().items()), "no score")
-
-
-def score_text(name: str, value: float | None) -> str:
-    return "-" if value is None else f"{value:.2%}" if name == "accuracy" else f"{value:.4g}"
+from difffl.node.learning.summaries import Scores
 
 
 class Place(BaseModel):

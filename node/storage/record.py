@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, field_validator
 
 from difffl.node.errors import listing
+from difffl.node.learning.summaries import Sizing
 
 FORMAT = 2
 """Format 1 lacks the fields from `inputs` on, whose defaults stand for "not known"."""
@@ -22,13 +23,6 @@ class Ending(IntEnum):
     MISTAKE = 2
     STRANDED = 3
     INTERRUPTED = 4
-
-
-class Sizing(BaseModel, frozen=True):
-    """What a built-in model is made for."""
-
-    input: tuple[int, ...]
-    outputs: int
 
 
 class Contents(BaseModel, frozen=True):

@@ -3,30 +3,23 @@
 import multiprocessing
 import os
 import socket
-import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-import torch
 import zmq
 
-from difffl.launcher.backends.base import Supervisor
-from difffl.launcher.backends.local.child import run_child
-from difffl.launcher.backends.local.preload import preload
-from difffl.launcher.backends.local.scheduling import take_long_turns
-from difffl.launcher.run.launching import Run
+from difffl.launcher.backends.base import SECONDS_TO_SAVE, Backend, Run
 from difffl.node.config.topology import Topology
-from difffl.node.errors import Failure
 from difffl.node.link.zmq.keys import Key
-from difffl.node.link.zmq.transport import IpcTransport, TcpTransport, Transport
-from difffl.node.runtime.lifecycle import Job
+from difffl.node.link.zmq.transport import IpcTransport, OneMachineTransport, Transport
+from difffl.node.runtime.process import long_lived
 from difffl.node.runtime.signals import ignoring_ctrl_c
 from difffl.node.storage.folder import NodeFolder
 
@@ -36,26 +29,24 @@ _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 @dataclass
 class _Child:
+    """A node's process, and the pipe on which it sends its error."""
+
     process: BaseProcess
     report: Connection
     error: str | None = None
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     """Starts, restarts and stops a process for each node."""
 
-    def __init__(self, topology: Topology, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        devices = {topology.node(id).device or topology.training.device for id in topology.running}
-        self._is_cpu_only = devices == {"cpu"}
-        with self._environment():
-            self._source = preload(topology)
-            self._is_forking = self._is_cpu_only and _can_fork()
-        self._children: dict[str, _Child] = {}
+    def prepare(self, topology: Topology) -> None:
+        self._is_cpu_only = {topology.device(id) for id in topology.running} == {"cpu"}
+        with long_lived(), self._environment():
+            from difffl.launcher.backends.local.child import can_fork
+            from difffl.launcher.backends.local.preload import preload
 
-    @property
-    def failure(self) -> Failure | None:
-        return self._supervisor.failure
+            self._source = preload(topology)
+            self._is_forking = self._is_cpu_only and can_fork()
 
     @property
     def active(self) -> Sequence[str]:
@@ -72,14 +63,12 @@ class LocalBackend:
             self._watchdog_line_held,
             self._stop_line,
             self._stop_line_held,
-            _wired(run.topology) as (topology, transports),
+            _connected(run.topology) as (topology, transports),
         ):
-            self._jobs = {
-                id: Job(topology, run.identity, NodeFolder(run.folder.absolute(), id), transport)
-                for id, transport in transports.items()
-            }
+            self._run, self._transports = replace(run, topology=topology, folder=run.folder.absolute()), transports
+            self._children: dict[str, _Child] = {}
             try:
-                for id in self._jobs:
+                for id in transports:
                     self._start(id)
                 yield
             finally:
@@ -100,23 +89,18 @@ class LocalBackend:
                 del self._children[id]
                 child.report.close()
                 child.process.close()
-                again, news = self._supervisor.judge(self._jobs[id].folder, status, child.error)
+                again, news = self.judge(NodeFolder(self._run.folder, id), status, child.error)
                 if again:
                     self._start(id)
                 if news:
                     yield news
-        if self._supervisor.is_stopping:
-            self._stop_all()
-
-    def stop(self) -> None:
-        self._supervisor.stop()
-        self._stop_all()
-
-    def _stop_all(self) -> None:
-        self._stop_line_held.close()
-        if time.monotonic() > self._supervisor.kill_at:
+        if time.monotonic() > self.kill_at:
             for child in self._children.values():
                 child.process.kill()
+
+    def stop(self, seconds: float = SECONDS_TO_SAVE) -> None:
+        super().stop(seconds)
+        self._stop_line_held.close()
 
     @contextmanager
     def _environment(self) -> Iterator[None]:
@@ -131,40 +115,28 @@ class LocalBackend:
                 os.environ.pop(_VISIBLE_GPUS, None)
 
     def _start(self, id: str) -> None:
+        from difffl.launcher.backends.local.child import run_child, run_forked
+
         report, reporting = multiprocessing.Pipe(duplex=False)
+        arguments = self._run, id, self._transports[id], self._watchdog_line, self._stop_line, reporting
         if self._is_forking:
-            process: BaseProcess = multiprocessing.get_context("fork").Process(
-                target=self._forked, args=(id, reporting)
-            )
+            inherited = self._watchdog_line_held, self._stop_line_held
+            forked = partial(run_forked, inherited, self._source)
+            process: BaseProcess = multiprocessing.get_context("fork").Process(target=forked, args=arguments)
         else:
-            arguments = (self._jobs[id], None, self._watchdog_line, self._stop_line, reporting)
-            process = multiprocessing.get_context("spawn").Process(target=run_child, args=arguments)
+            process = multiprocessing.get_context("spawn").Process(target=partial(run_child, None), args=arguments)
         with reporting, self._environment(), nullcontext() if self._is_forking else ignoring_ctrl_c():
             process.start()
         self._children[id] = _Child(process, report)
 
-    def _forked(self, id: str, report: Connection) -> None:
-        self._watchdog_line_held.close()
-        self._stop_line_held.close()
-        take_long_turns(len(self._jobs), self._jobs[id].topology.link.timeout)
-        run_child(self._jobs[id], self._source, self._watchdog_line, self._stop_line, report)
-
-
-def _can_fork() -> bool:
-    """Forking shares one import of torch and one copy of the data, but no thread or GPU driver survives it."""
-    is_alone = threading.active_count() == 1 and torch.get_num_threads() == 1
-    # Asking whether there is a GPU already starts its driver, and torch does not say whether anyone has asked.
-    has_gpu = torch.accelerator.is_available() or torch.cuda.is_initialized()
-    return sys.platform == "linux" and is_alone and not has_gpu and not os.environ.get("DIFFFL_SPAWN")
-
 
 @contextmanager
-def _wired(topology: Topology) -> Iterator[tuple[Topology, dict[str, Transport]]]:
+def _connected(topology: Topology) -> Iterator[tuple[Topology, dict[str, Transport]]]:
     if not zmq.has("ipc"):
         keys = {id: Key.new() for id in topology.running}
         addresses = dict(zip(keys, _free_addresses(len(keys)), strict=True))
-        wired = topology.changed({}, {id: {"address": addresses[id], "public_key": keys[id].public} for id in keys})
-        yield wired, {id: TcpTransport(key, is_one_machine=True) for id, key in keys.items()}
+        addressed = topology.changed({}, {id: {"address": addresses[id], "public_key": keys[id].public} for id in keys})
+        yield addressed, {id: OneMachineTransport(key) for id, key in keys.items()}
         return
     # A socket's path holds about 100 bytes.
     parent = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_PATH else None

@@ -1,47 +1,64 @@
 """A node's process under a launcher."""
 
-import logging
 import multiprocessing
 import os
 import sys
+import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
+import torch
+
+from difffl.launcher.backends.base import Run
+from difffl.launcher.backends.local.scheduling import take_long_turns
 from difffl.launcher.backends.watchdog import end_with, stop_with
 from difffl.node.data.sources import Source
-from difffl.node.errors import Failure
-from difffl.node.link.zmq.transport import IpcTransport
-from difffl.node.runtime.lifecycle import Job, run_node
+from difffl.node.link.zmq.transport import Transport
+from difffl.node.runtime.lifecycle import Job, run_to_end
 from difffl.node.runtime.signals import Interrupted, Stop
+from difffl.node.storage.folder import NodeFolder
 from difffl.node.storage.record import Ending
 
 
+def can_fork() -> bool:
+    """Forking shares one import of torch and one copy of the data, but no thread or GPU driver survives it."""
+    is_alone = threading.active_count() == 1 and torch.get_num_threads() == 1
+    # Asking whether there is a GPU already starts its driver, and torch does not say whether anyone has asked.
+    has_gpu = torch.accelerator.is_available() or torch.cuda.is_initialized()
+    return sys.platform == "linux" and is_alone and not has_gpu and not os.environ.get("DIFFFL_SPAWN")
+
+
+def run_forked(launchers_ends: Iterable[Connection], source: Source, run: Run, *arguments: Any) -> None:
+    for each in launchers_ends:
+        each.close()
+    take_long_turns(len(run.topology.running), run.topology.link.timeout)
+    run_child(source, run, *arguments)
+
+
 def run_child(
-    job: Job, source: Source | None, watchdog_line: Connection, stop_line: Connection, report: Connection
+    source: Source | None,
+    run: Run,
+    id: str,
+    transport: Transport,
+    line: Connection,
+    stop_line: Connection,
+    report: Connection,
 ) -> None:
     """Sends its error, if any, to `report`, which works even when the disk is full."""
     ending, error = Ending.INTERRUPTED, None
     with suppress(Interrupted):
         stop = Stop().listen()
-        end_with(watchdog_line, job.transport.folder if isinstance(job.transport, IpcTransport) else None)
+        end_with(line, transport.clean_up)
         stop_with(stop_line)
         if multiprocessing.get_start_method(allow_none=True) == "spawn":
             # Data workers would inherit it. They start as they do in a node that was started by hand.
             multiprocessing.set_start_method(None, force=True)
         # Standard output is for the launcher's result, not for what the user's code prints.
         os.dup2(2, 1)
-        ending, error = run_to_end(job, stop, source)
+        ending, error = run_to_end(Job(run.topology, run.identity, NodeFolder(run.folder, id), transport), stop, source)
         stop.defer_for_good()
     with suppress(OSError):
         report.send_bytes((error or "").encode(errors="backslashreplace"))
     sys.exit(ending)
-
-
-def run_to_end(job: Job, stop: Stop, source: Source | None = None) -> tuple[Ending, str | None]:
-    """How the node ended, and its error. Its warnings go to its folder alone, where the launcher reads them."""
-    logging.getLogger("difffl").propagate = False
-    try:
-        ending, record = run_node(job, stop, source)
-    except Failure as failure:
-        return Ending(failure.exit_status), str(failure)
-    return ending, record.error

@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 from torch import nn
 
-from difffl.node.aggregation.choices import weight_rule
+from difffl.node.aggregation.choices import build_method
 from difffl.node.common.seeds import seed_everything
 from difffl.node.config.code import forgetting_own_modules, load_code, named_code
 from difffl.node.config.topology import Topology
@@ -14,6 +14,8 @@ from difffl.node.config.values import torchvision_name
 from difffl.node.data.sources import Source
 from difffl.node.learning.optimizers import build_optimizer
 from difffl.node.runtime.process import release_free_memory
+from difffl.node.storage.contents import contents_of
+from difffl.node.storage.inputs import named_data
 
 
 def preload(topology: Topology) -> Source:
@@ -23,13 +25,15 @@ def preload(topology: Topology) -> Source:
         for key in named_code(topology):
             seed_everything("code", topology.seed)
             load_code(topology, key)
-        weight_rule(topology, topology.running[0])
+        build_method(topology, topology.running[0])
     if torchvision_name(topology.model):
         import torchvision  # noqa: F401
     parameter = nn.Parameter(torch.zeros(1, 1))
-    build_optimizer(topology, [parameter])
+    build_optimizer(topology.training, [parameter])
     source = Source(topology)
     source.preload()
+    for place in named_data(topology, topology.running[0]).values() if topology.data.is_partitioned else ():
+        contents_of(place)
     release_free_memory()
     _allow_many_files()
     return source

@@ -20,32 +20,34 @@ from typing import IO
 import cloudpickle
 from pydantic import BaseModel
 
-from difffl.launcher.backends.base import Supervisor
-from difffl.launcher.run.launching import TURN_SECONDS, Run
+from difffl.launcher.backends.base import SECONDS_TO_SAVE, TURN_SECONDS, Backend, Run
+from difffl.launcher.backends.local.backend import LocalBackend
 from difffl.node.errors import Failure, Mistake, explanation
-from difffl.node.runtime.process import long_lived, prepare_process
+from difffl.node.runtime.process import prepare_process
 from difffl.node.runtime.signals import Stop
 
 
 class _Report(BaseModel):
+    """What the worker says after each turn."""
+
     active: list[str] = []
     news: list[str] = []
     error: str | None = None
     is_mistake: bool = False
 
 
-class WorkerBackend:
+class WorkerBackend(Backend):
     """The caller's side of that process."""
 
-    def __init__(self) -> None:
-        self.failure: Failure | None = None
-        self.active: Sequence[str] = []
-        self._reports: Queue[_Report] = Queue()
-        self._stop_file = Path(tempfile.gettempdir(), f"difffl-stop-{secrets.token_hex(16)}")
+    @property
+    def active(self) -> Sequence[str]:
+        return self._active
 
     @contextmanager
     def start(self, run: Run) -> Iterator[None]:
-        self.active = run.topology.running
+        self._active = run.topology.running
+        self._reports: Queue[_Report] = Queue()
+        self._stop_file = Path(tempfile.gettempdir(), f"difffl-stop-{secrets.token_hex(16)}")
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(each or "." for each in sys.path)}
         command = [sys.executable, "-c", f"import {__name__} as worker; worker.serve()"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
@@ -62,12 +64,12 @@ class WorkerBackend:
     def tend(self, seconds: float) -> Iterator[str]:
         with suppress(Empty):
             report = self._reports.get(timeout=seconds)
-            self.active = report.active
+            self._active = report.active
             if report.error:
                 self.failure = (Mistake if report.is_mistake else Failure)(report.error)
             yield from report.news
 
-    def stop(self) -> None:
+    def stop(self, seconds: float = SECONDS_TO_SAVE) -> None:
         self._stop_file.touch()
 
     def _read(self, lines: IO[bytes]) -> None:
@@ -102,10 +104,8 @@ def serve() -> None:
 
 def _run_backend(run: Run, stop_file: Path, stop: Stop) -> Iterator[_Report]:
     prepare_process(run.topology.training.threads or 1)
-    with long_lived():
-        from difffl.launcher.backends.local.backend import LocalBackend
-
-        backend = LocalBackend(run.topology, Supervisor(stop))
+    backend = LocalBackend(stop)
+    backend.prepare(run.topology)
     with backend.start(run):
         while backend.active:
             if stop_file.exists():

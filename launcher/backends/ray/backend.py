@@ -12,12 +12,11 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from difffl.launcher.backends.base import Supervisor
+from difffl.launcher.backends.base import Backend, Run
 from difffl.launcher.backends.bundle import CodeBundle, common_root, note_code_folder
 from difffl.launcher.backends.ray import mirror
 from difffl.launcher.backends.ray.host import News, NodeHost, Order
 from difffl.launcher.backends.ray.workers import Worker, living_workers, place
-from difffl.launcher.run.launching import Run
 from difffl.node.errors import Failure
 from difffl.node.link.zmq.keys import Key
 from difffl.node.storage.folder import NodeFolder
@@ -29,6 +28,8 @@ _DIED = -1
 
 @dataclass
 class _Placed:
+    """A node's actor."""
+
     worker: Worker
     actor: Any
     visit: Any = None
@@ -37,16 +38,10 @@ class _Placed:
     endpoint: str | None = None
 
 
-class RayBackend:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._placed: dict[str, _Placed] = {}
-        # No CPU is reserved: all nodes must run at once, also when they outnumber the CPUs that are left.
-        self._hosts: Any = ray.remote(num_cpus=0, max_restarts=0)(NodeHost)
+class RayBackend(Backend):
+    """Places an actor for each node, and mirrors its folder."""
 
-    @property
-    def failure(self) -> Failure | None:
-        return self._supervisor.failure
+    is_remote = True
 
     @property
     def active(self) -> Sequence[str]:
@@ -55,6 +50,9 @@ class RayBackend:
     @contextmanager
     def start(self, run: Run) -> Iterator[None]:
         topology = self._topology = run.topology
+        self._placed: dict[str, _Placed] = {}
+        # No CPU is reserved: all nodes must run at once, also when they outnumber the CPUs that are left.
+        self._hosts: Any = ray.remote(num_cpus=0, max_restarts=0)(NodeHost)
         self._folders = {id: NodeFolder(run.folder, id) for id in topology.running}
         self._keys = {id: Key.new() for id in topology.running}
         nodes = {id: {"address": None, "public_key": key.public} for id, key in self._keys.items()}
@@ -78,13 +76,10 @@ class RayBackend:
                 outcome = _DIED, f"its worker, {placed.worker.host}, has not answered for {_SECONDS_TO_ANSWER} s"
             else:
                 outcome = None
-            if not outcome and time.monotonic() > self._supervisor.kill_at:
+            if not outcome and time.monotonic() > self.kill_at:
                 outcome = _DIED, None
             if outcome:
-                yield from self._part_with(id, *outcome)
-
-    def stop(self) -> None:
-        self._supervisor.stop()
+                yield from self._node_ended(id, *outcome)
 
     def _start(self, ids: Sequence[str], workers: Sequence[Worker]) -> None:
         load = Counter(placed.worker for placed in self._placed.values())
@@ -98,7 +93,7 @@ class RayBackend:
         around = [(node, self._placed.get(node)) for node in self._topology.neighbours(id)]
         endpoints = {node: placed.endpoint for node, placed in around if placed and placed.endpoint}
         placed = self._placed[id]
-        placed.visit = placed.actor.visit.remote(endpoints, self._supervisor.is_stopping)
+        placed.visit = placed.actor.visit.remote(endpoints, self.is_stopping)
         placed.asked_at = time.monotonic()
 
     def _hear(self, id: str, placed: _Placed) -> tuple[int, str | None] | None:
@@ -115,10 +110,10 @@ class RayBackend:
             self._ask(id)
         return news.outcome
 
-    def _part_with(self, id: str, status: int, error: str | None) -> Iterator[str]:
+    def _node_ended(self, id: str, status: int, error: str | None) -> Iterator[str]:
         placed = self._placed.pop(id)
         ray.kill(placed.actor)
-        again, news = self._supervisor.judge(self._folders[id], status, error)
+        again, news = self.judge(self._folders[id], status, error)
         if news:
             yield news
         if again:
@@ -127,4 +122,4 @@ class RayBackend:
                 # Ray may not know yet that the worker has gone, so any other comes first.
                 self._start([id], [each for each in workers if each != placed.worker] or workers)
             except Failure as failure:
-                self._supervisor.judge(self._folders[id], Ending.FAILED, str(failure))
+                self.judge(self._folders[id], Ending.FAILED, str(failure))

@@ -25,6 +25,8 @@ _VISIT_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Order:
+    """What an actor needs to run a node."""
+
     id: str
     key: Key
     host: str
@@ -36,6 +38,8 @@ class Order:
 
 @dataclass(frozen=True)
 class News:
+    """An actor's answer to a visit."""
+
     endpoint: str | None
     files: mirror.Files
     outcome: tuple[int, str | None] | None
@@ -78,13 +82,13 @@ class NodeHost:
 
 @dataclass(frozen=True)
 class ClusterTransport(TcpTransport):
+    """TCP between nodes whose addresses are known only once they run, and change when they move."""
+
     host: str = ""
     directory: dict[str, str] = field(default_factory=dict)
     """Endpoints by id. The node enters its own, and the launcher its neighbours'."""
 
-    @property
-    def is_launched(self) -> bool:
-        return True
+    is_launched = True
 
     def listen(self, publisher: Socket, node: Node) -> None:
         self.serve(publisher, Address(self.host, 0), NEIGHBOURS)

@@ -70,7 +70,7 @@ def place(
 
 
 def _needs_gpu(topology: Topology, id: str) -> bool:
-    return (topology.node(id).device or topology.training.device).startswith("cuda")
+    return topology.device(id).startswith("cuda")
 
 
 def with_cluster_threads(topology: Topology) -> Topology:

@@ -7,12 +7,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 
 from difffl.node.config.sections import label_key
-from difffl.node.data.pixels import load_image
-from difffl.node.data.pool import Pool, decoded
+from difffl.node.data.pixels import DEFAULT_IMAGE_SIZE, load_image
+from difffl.node.data.pool import Needs, Pool, decoded
 from difffl.node.errors import Mistake, listing, suggestion
 
 log = logging.getLogger(__name__)
@@ -21,7 +20,10 @@ _KINDS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TGA", "TIFF",
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 
 
-def image_pool(folder: Path, labels: Sequence[str] | None, size: int) -> Pool:
+def read(folder: Path, needs: Needs) -> Pool:
+    from PIL import Image
+
+    labels, size = needs.labels, needs.image_size or DEFAULT_IMAGE_SIZE
     subfolders = [each for each in _entries(folder) if each.is_dir()]
     if not subfolders:
         raise Mistake(f"{folder} has no subfolders; put the images of each class in one, such as {folder / 'cat'}")
@@ -45,6 +47,8 @@ def image_pool(folder: Path, labels: Sequence[str] | None, size: int) -> Pool:
         log.warning(
             "left out, as outside a class's folder or not of a known image format: %s", listing(skipped, most=3)
         )
+    if not files:
+        raise Mistake(f"{folder} holds no images")
     targets = np.array(classes, np.int64)
     return Pool(targets, partial(decoded, partial(_load, files, size), targets))
 

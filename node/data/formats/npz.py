@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from difffl.node.config.sections import label_key
-from difffl.node.config.topology import Topology
 from difffl.node.config.values import code_name
 from difffl.node.data.pixels import has_channels_last, on_white, standardised
-from difffl.node.data.pool import Pool
+from difffl.node.data.pool import Needs, Pool
 from difffl.node.errors import Mistake, listing, suggestion
 
 log = logging.getLogger(__name__)
@@ -27,8 +26,8 @@ _TRAINING_NAMES = [("x", "y"), ("x_train", "y_train"), ("arr_0", "arr_1")]
 _TEST_NAMES = ("x_test", "y_test")
 
 
-def array_pool(file: Path, topology: Topology) -> Pool:
-    arrays = _read(file)
+def read(file: Path, needs: Needs) -> Pool:
+    arrays = _arrays(file)
     names = next((pair for pair in _TRAINING_NAMES if set(pair) <= set(arrays)), None)
     if names is None:
         raise Mistake(f"{file}: expected the arrays x and y, but it has {listing(arrays) or 'none'}")
@@ -36,8 +35,8 @@ def array_pool(file: Path, topology: Topology) -> Pool:
     if unused := arrays.keys() - {*names, *(_TEST_NAMES if has_test else ())}:
         log.warning("%s: not used: %s; a test set is named x_test and y_test", file, listing(sorted(unused)))
     try:
-        inputs, targets = _pair(arrays, names, topology)
-        test = TensorDataset(*_pair(arrays, _TEST_NAMES, topology)) if has_test else None
+        inputs, targets = _pair(arrays, names, needs)
+        test = TensorDataset(*_pair(arrays, _TEST_NAMES, needs)) if has_test else None
     except ValueError as error:
         raise Mistake(f"{file}: {error}") from None
     are_classes = targets.dim() == 1 and not targets.is_floating_point()
@@ -45,7 +44,7 @@ def array_pool(file: Path, topology: Topology) -> Pool:
     return Pool(labels, lambda at: TensorDataset(inputs[at], targets[at]), test)
 
 
-def _read(file: Path) -> dict[str, Array]:
+def _arrays(file: Path) -> dict[str, Array]:
     try:
         with np.lib.npyio.NpzFile(file.open("rb"), own_fid=True, allow_pickle=False) as archive:
             return {name.lower(): np.asarray(archive[name]) for name in archive.files}
@@ -55,35 +54,35 @@ def _read(file: Path) -> dict[str, Array]:
         raise Mistake(f"{file}: cannot be read as an .npz file: {error}") from None
 
 
-def _pair(arrays: dict[str, Array], names: tuple[str, str], topology: Topology) -> tuple[Tensor, Tensor]:
+def _pair(arrays: dict[str, Array], names: tuple[str, str], needs: Needs) -> tuple[Tensor, Tensor]:
     x, y = (np.atleast_1d(arrays[name]) for name in names)
     if len(x) != len(y):
         raise ValueError(f"{names[0]} has {len(x)} rows and {names[1]} has {len(y)}")
     if not len(x):
         raise ValueError(f"{names[0]} is empty")
-    return _inputs(x, names[0], topology), _targets(y, names[1], topology)
+    return _inputs(x, names[0], needs), _targets(y, names[1], needs)
 
 
-def _inputs(x: Array, name: str, topology: Topology) -> Tensor:
+def _inputs(x: Array, name: str, needs: Needs) -> Tensor:
     if x.dtype == np.uint8 and x.ndim in (3, 4):
         if x.ndim == 3 or x.shape[-1] in (1, 3):
             return standardised(x.reshape(*x.shape[:3], -1))
         if x.shape[1] in (1, 3):
             return standardised(np.moveaxis(x, 1, -1))
-    if topology.model != "mlp" and not code_name(topology.model):
+    if needs.model != "mlp" and not code_name(needs.model):
         if x.dtype == np.uint8 and has_channels_last(x.shape) and x.shape[-1] == 4:
             return standardised(on_white(x))
         x = x[:, None] if x.ndim == 3 else np.moveaxis(x, -1, 1) if has_channels_last(x.shape) else x
     # A model of the user's own may need whole numbers, for an embedding.
-    keeps_integers = x.dtype.kind in "iu" and code_name(topology.model)
+    keeps_integers = x.dtype.kind in "iu" and code_name(needs.model)
     return _tensor(x[:, None] if x.ndim == 1 else x, name, np.int64 if keeps_integers else np.float32)
 
 
-def _targets(y: Array, name: str, topology: Topology) -> Tensor:
+def _targets(y: Array, name: str, needs: Needs) -> Tensor:
     if y.dtype.kind in "US":
-        return _numbered(y.astype(str).reshape(len(y)), name, topology)
-    if topology.training.loss != "cross_entropy":
-        is_whole = y.dtype.kind in "iu" and topology.training.loss != "mse"
+        return _numbered(y.astype(str).reshape(len(y)), name, needs)
+    if needs.loss != "cross_entropy":
+        is_whole = y.dtype.kind in "iu" and needs.loss != "mse"
         return _tensor(y, name, np.int64 if is_whole else np.float32)
     values = _tensor(y[:, 0] if y.shape[1:] == (1,) else y, name, np.float64)
     if values.dim() == 2 and (values >= 0).all() and ((values.sum(1) - 1).abs() < 1e-3).all():
@@ -93,9 +92,9 @@ def _targets(y: Array, name: str, topology: Topology) -> Tensor:
     return values.long()
 
 
-def _numbered(names: Array, name: str, topology: Topology) -> Tensor:
+def _numbered(names: Array, name: str, needs: Needs) -> Tensor:
     found, at = np.unique(names, return_inverse=True)
-    if (labels := topology.data.labels) is None:
+    if (labels := needs.labels) is None:
         raise ValueError(f"{name} holds names ({listing(found)}); list those of the whole network as data.labels")
     numbers = {label_key(label): number for number, label in enumerate(labels)}
     for each in found:

@@ -4,10 +4,9 @@ It assumes that each connection delivers in order until it breaks, that a new co
 subscription, and that neighbours do not lie. docs/protocol.md gives the rules and their reasons.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from typing import NoReturn
 
 from difffl.node.config.sections import Link
 from difffl.node.errors import Mistake, Stranded, listing
@@ -15,15 +14,9 @@ from difffl.node.link.protocol.messages import Hello, Snapshot, Status
 from difffl.node.link.protocol.mismatch import Mismatch
 from difffl.node.link.protocol.neighbour import Neighbour, Standing
 from difffl.node.link.protocol.profile import DataProfile
+from difffl.node.link.protocol.states import ALONE, JOINING, LEAVING, TRANSITIONS, Event, State
 
 _NODES_A_HEARTBEAT_SECOND = 30
-
-
-class Phase(Enum):
-    JOINING = auto()
-    WORKING = auto()
-    WAITING = auto()
-    LEAVING = auto()
 
 
 @dataclass(frozen=True)
@@ -54,6 +47,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Send:
+    """A message for the I/O thread to send."""
+
     to: str
     status: Status
     attached: Hello | Snapshot | None = None
@@ -77,7 +72,7 @@ class Exchange:
     """One node's side of every round: what to send to whom, and when a wait is over."""
 
     def __init__(self, plan: Plan, round: int, previous: Snapshot | None, now: float) -> None:
-        self.plan, self.round, self.phase = plan, round, Phase.JOINING
+        self.plan, self.round, self.state = plan, round, State.JOINING
         self.neighbours = {node: Neighbour(plan.limits) for node in plan.neighbours}
         self._hello = plan.hello
         self._mismatch, self._first_round = Mismatch(self.neighbours), round
@@ -86,17 +81,15 @@ class Exchange:
         self._is_settled = False
         self._takers: list[Neighbour] = []
         """Those who may have combined our model in the round before."""
-        self._phase_since = now
-        self._alone_since = math.inf
+        self._state_since = self._wait_since = now
         self._join_by = now + (plan.limits.join_timeout if round <= plan.rounds else plan.limits.timeout)
 
     # Events from the training loop. Each is answered by an Outcome.
 
     def publish(self, snapshot: Snapshot, now: float) -> None:
-        assert self.phase is Phase.WORKING
         assert snapshot.round == self.round
+        self._apply(Event.PUBLISHED, now)
         self._snapshots[self.round] = snapshot
-        self._enter(Phase.WAITING, now)
         self._tell_everyone()
 
     def distrust(self, round: int, nodes: Sequence[str]) -> None:
@@ -106,7 +99,7 @@ class Exchange:
 
     def leave(self, now: float) -> None:
         """Our final model is safe, so the neighbours need not stay for us."""
-        self._enter(Phase.LEAVING, now)
+        self._apply(Event.FINISHED, now)
         self._tell_everyone()
 
     # Events from the network.
@@ -149,7 +142,7 @@ class Exchange:
     def advance(self, now: float) -> tuple[list[Send], Outcome | None]:
         # While a node that refuses sends no snapshot, another gets at most a round further for each link between.
         is_early = self.round - self._first_round < self.plan.network_size and self.round <= self.plan.rounds
-        self._mismatch.look(now, is_joining=self.phase is Phase.JOINING, is_early=is_early)
+        self._mismatch.look(now, is_joining=self.state in JOINING, is_early=is_early)
         self._mismatch.raise_once_told(now)
         # Sends come first, since closing a round discards a snapshot that someone may be owed.
         sends, wanted = list(self._sends(now)), self._wants
@@ -165,39 +158,39 @@ class Exchange:
         return min([self._hello.heartbeat, *heartbeats]) / 4
 
     def waited(self, now: float) -> float:
-        return 0 if self.phase is Phase.WORKING else now - self._phase_since
+        return 0 if self.state is State.WORKING else now - self._wait_since
 
     def awaited(self, now: float) -> dict[str, str]:
         """For whom we are waiting, and why."""
-        match self.phase:
-            case Phase.WORKING:
-                return {}
-            case Phase.JOINING if absent := self._absent(now):
-                return absent
-            case Phase.LEAVING:
-                return {
-                    node: "it has not finished" for node, each in self.neighbours.items() if self._needs_us(each, now)
-                }
+        if self.state is State.WORKING:
+            return {}
+        if self.state in JOINING and (absent := self._absent(now)):
+            return absent
+        if self.state in LEAVING:
+            return {node: "it has not finished" for node, each in self.neighbours.items() if self._needs_us(each, now)}
         standings = {node: each.standing(self._wants, now) for node, each in self.neighbours.items()}
-        is_alone = self._alone_since < math.inf
+        is_alone = self.state in ALONE
         return {node: why for node, (standing, why) in standings.items() if is_alone or standing is Standing.AWAITED}
 
     def _decide(self, now: float) -> Outcome | None:
-        if self.phase is Phase.WORKING or self._mismatch.found:
+        if self.state in (State.WORKING, State.DONE) or self._mismatch.found:
             return None
         for each in self.neighbours.values():
-            each.is_stuck |= now - max(self._phase_since, each.advanced_at) > self.plan.longest_wait
-        if self.phase is Phase.LEAVING:
-            return None if self.awaited(now) else Outcome(self.round)
-        if self.phase is Phase.JOINING and not self._has_gathered(now):
+            each.is_stuck |= now - max(self._wait_since, each.advanced_at) > self.plan.longest_wait
+        if self.state is State.LEAVING:
+            if self.awaited(now):
+                return None
+            self._apply(Event.RELEASED, now)
+            return Outcome(self.round)
+        if self.state in JOINING and not self._has_gathered(now):
             return None
         leaders = self._leaders(now)
         wants = min((each.offer for each in leaders), default=self.round)
         if wants != self._wants:
             self._wants = wants
             self._tell_everyone()
-        if self.phase is Phase.JOINING and not leaders:
-            self._enter(Phase.WORKING, now)
+        if self.state in JOINING and not leaders:
+            self._apply(Event.GATHERED, now)
             return Outcome(self.round)
         return self._close_round(leaders or list(self.neighbours.values()), now)
 
@@ -209,11 +202,11 @@ class Exchange:
         if absent and now < self._join_by:
             return False
         if len(absent) == len(self.neighbours) and self.round <= self.plan.rounds:
-            raise self._stranded(absent)
+            self._give_up(absent, now)
         return True
 
     def _leaders(self, now: float) -> list[Neighbour]:
-        """Those whose model we catch_up, because nobody is left to do our own round with. Otherwise nobody."""
+        """Those with whom we catch up, because nobody is left to do our own round with. Otherwise nobody."""
         reachable = [
             each for each in self.neighbours.values() if not each.why_out(now) and each.offer <= self.plan.rounds
         ]
@@ -227,15 +220,18 @@ class Exchange:
         round, is_catching_up = self._wants, self._wants != self.round
         standings = {each.standing(round, now)[0] for each in needed}
         if Standing.AWAITED in standings:
-            self._alone_since = math.inf
+            if self.state in ALONE:
+                self._apply(Event.AWAITING, now)
             return None
         found = {node: each.received.get(round) for node, each in self.neighbours.items()}
         heard = {node: snapshot for node, snapshot in found.items() if isinstance(snapshot, Snapshot)}
         missing = {node: each.standing(round, now)[1] for node, each in self.neighbours.items() if node not in heard}
         if not heard and (is_catching_up or Standing.PASSED not in standings):
-            self._is_settled, self._alone_since = False, min(self._alone_since, now)
-            if now - self._alone_since >= self.plan.limits.join_timeout:
-                raise self._stranded(missing)
+            self._is_settled = False
+            if self.state not in ALONE:
+                self._apply(Event.DESERTED, now)
+            elif now - self._state_since >= self.plan.limits.join_timeout:
+                self._give_up(missing, now)
             return None
         for node in missing:
             self.neighbours[node].leave_out(round)
@@ -246,7 +242,7 @@ class Exchange:
         for each in self.neighbours.values():
             each.forget_before(self.round)
             each.sent.intersection_update(self._snapshots)
-        self._enter(Phase.WORKING, now)
+        self._apply(Event.CAUGHT_UP if is_catching_up else Event.CLOSED, now)
         if is_catching_up:
             self._tell_everyone()
         return Outcome(self.round, heard, missing, is_catching_up, unlearned)
@@ -274,7 +270,7 @@ class Exchange:
             due: list[Hello | Snapshot | None] = [self._hello] if each.is_owed_hello else []
             # The silent get nothing but the hello, so nothing piles up for them.
             if each.hello and each.is_heard(now):
-                if self.phase is not Phase.JOINING:
+                if self.state not in JOINING:
                     due += self._take_snapshots_due(each, now)
                 if not due and (each.is_owed_status or now - each.told_at >= each.hello.heartbeat):
                     due.append(None)
@@ -298,14 +294,14 @@ class Exchange:
             round=self.round,
             wants=self._wants,
             has_previous=self.round - 1 in self._snapshots,
-            working=now - self._phase_since if self.phase is Phase.WORKING else None,
+            working=now - self._state_since if self.state is State.WORKING else None,
             settled=self._is_settled,
-            leaving=self.phase is Phase.LEAVING,
+            leaving=self.state in LEAVING,
             hears_you=to.is_heard(now),
             received=to.last_received,
             has_given_up=to.delivery.has_given_up,
             without_you=to.without_it,
-            is_alone=self._alone_since < math.inf,
+            is_alone=self.state in ALONE,
             mismatch=self._mismatch.found,
         )
 
@@ -319,14 +315,17 @@ class Exchange:
             node: each.refusal or each.trouble for node, each in self.neighbours.items() if not each.is_present(now)
         }
 
-    def _enter(self, phase: Phase, now: float) -> None:
-        self.phase, self._phase_since, self._alone_since = phase, now, math.inf
+    def _apply(self, event: Event, now: float) -> None:
+        if self.state is State.WORKING:
+            self._wait_since = now
+        self.state, self._state_since = TRANSITIONS[self.state][event], now
 
     def _tell_everyone(self) -> None:
         for each in self.neighbours.values():
             each.is_owed_status = True
 
-    def _stranded(self, reasons: dict[str, str]) -> Stranded:
+    def _give_up(self, reasons: dict[str, str], now: float) -> NoReturn:
+        self._apply(Event.TIMED_OUT, now)
         named = listing(f"{node} ({why})" for node, why in reasons.items())
         waited = f"{self.plan.limits.join_timeout:g} s (link.join_timeout)"
-        return Stranded(f"no neighbour to do round {self.round} with, after waiting {waited} for {named}")
+        raise Stranded(f"no neighbour to do round {self.round} with, after waiting {waited} for {named}")

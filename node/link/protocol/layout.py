@@ -21,10 +21,16 @@ class Layout:
     buffers: int = 0
     delta: int = 0
     codec: Codec | None = None
+    vectors: tuple[str, ...] = ()
+    """The strategy's own, which lie between ψ and δ. Each is as long as the trainable numbers."""
+
+    @property
+    def delta_start(self) -> int:
+        return self.trainable * (1 + len(self.vectors)) + self.buffers
 
     @property
     def count(self) -> int:
-        return self.trainable + self.buffers + self.delta
+        return self.delta_start + self.delta
 
     @property
     def size(self) -> int:
@@ -34,30 +40,33 @@ class Layout:
     @property
     def change_size(self) -> int:
         assert self.codec
-        return self.codec.size(self.trainable) + self.buffers * self.dtype.itemsize + _FOR_DELTA.size(self.delta)
+        rounded = self.codec.size(self.trainable) * (1 + len(self.vectors))
+        return rounded + self.buffers * self.dtype.itemsize + _FOR_DELTA.size(self.delta)
 
     def change(self, base: Numbers, wanted: Numbers) -> Bytes:
         """What takes `base` near to `wanted`. Buffers go as they are, since a rounded variance could be negative."""
         assert self.codec
-        parameters, buffers, delta = self._parts(wanted)
+        *vectors, buffers, delta = self._parts(wanted)
         with np.errstate(all="ignore"):
-            difference = (parameters - base[: self.trainable]).astype(np.float32, copy=False)
-            packed = (self.codec.pack(difference), buffers.view(np.uint8), _FOR_DELTA.pack(delta.astype(np.float32)))
-        return np.concatenate(packed)
+            differences = (new - old for new, old in zip(vectors, self._parts(base), strict=False))
+            packed = [self.codec.pack(each.astype(np.float32, copy=False)) for each in differences]
+            return np.concatenate([*packed, buffers.view(np.uint8), _FOR_DELTA.pack(delta.astype(np.float32))])
 
     def changed(self, base: Numbers, change: Bytes) -> Numbers:
         """The sender and every receiver get the same bits."""
         assert self.codec
-        numbers = empty_array(self.count, self.dtype)
-        parameters, buffers, delta = self._parts(numbers)
-        first = self.codec.size(self.trainable)
-        second = first + buffers.nbytes
+        numbers, size = empty_array(self.count, self.dtype), self.codec.size(self.trainable)
+        *vectors, buffers, delta = self._parts(numbers)
         with np.errstate(all="ignore"):
-            np.add(base[: self.trainable], self.codec.unpack(change[:first], self.trainable), out=parameters)
-            buffers.view(np.uint8)[:] = change[first:second]
-            delta[:] = _FOR_DELTA.unpack(change[second:], self.delta)
+            for new, old in zip(vectors, self._parts(base), strict=False):
+                np.add(old, self.codec.unpack(change[:size], self.trainable), out=new)
+                change = change[size:]
+            buffers.view(np.uint8)[:] = change[: buffers.nbytes]
+            delta[:] = _FOR_DELTA.unpack(change[buffers.nbytes :], self.delta)
         return numbers
 
-    def _parts(self, numbers: Numbers) -> tuple[Numbers, Numbers, Numbers]:
-        end = self.trainable + self.buffers
-        return numbers[: self.trainable], numbers[self.trainable : end], numbers[end:]
+    def _parts(self, numbers: Numbers) -> list[Numbers]:
+        """In the order of a change: the parameters, the strategy's vectors, the buffers and δ."""
+        ends = np.cumsum([self.trainable, self.buffers, *[self.trainable] * len(self.vectors)])
+        parameters, buffers, *vectors, delta = np.split(numbers, ends)
+        return [parameters, *vectors, buffers, delta]

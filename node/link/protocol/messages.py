@@ -25,7 +25,7 @@ class Status(NamedTuple):
 
     round: Round
     wants: Round
-    """The round whose snapshots it needs: its own, or a later one while it adopts."""
+    """The round whose snapshots it needs: its own, or a later one while it catches up."""
     has_previous: bool
     """Whether it holds a snapshot of the round before its own."""
     working: Amount | None
@@ -72,7 +72,7 @@ class Snapshot:
     samples: int
     step_size: float
     numbers: Numbers
-    """ψ, then δ if the weight rule needs it."""
+    """ψ, then the strategy's vectors, then δ if it is needed."""
     change: Bytes | None = None
     """With a codec: what turns the numbers of the round before into these."""
     roles: str = ""

@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from difffl.node.config.identity import digest
+from difffl.node.config.code import digest
 from difffl.node.errors import printable
 
 _EXAMPLES = 16

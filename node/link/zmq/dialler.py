@@ -13,7 +13,7 @@ from zmq.utils.monitor import recv_monitor_message
 from difffl.node.config.topology import Node
 from difffl.node.link.protocol.frames import MAX_FRAME_BYTES, Frame, new_topic
 from difffl.node.link.zmq.sockets import Context, Ready, Socket, has_message
-from difffl.node.link.zmq.transport import IpcTransport, Transport
+from difffl.node.link.zmq.transport import Transport
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 1.0
 _VERDICT_SECONDS = 0.5
@@ -30,6 +30,8 @@ _HANDSHAKE_FAILURES = {
 
 @dataclass(frozen=True)
 class Trouble:
+    """Why a connection ended."""
+
     why: str
     is_violation: bool = False
     """ZeroMQ itself dropped a working connection, which it does for a frame over the limit."""
@@ -54,8 +56,8 @@ class DialContext:
 class Dialler:
     """ZeroMQ's own reconnection is not used: it gives up after some failures, and never looks a name up again."""
 
-    def __init__(self, board: DialContext, node: Node) -> None:
-        self._board, self.node = board, node
+    def __init__(self, shared: DialContext, node: Node) -> None:
+        self._shared, self.node = shared, node
         self.socket: Socket | None = None
         self._monitor: Socket | None = None
         self._lookup: Queue[list[str] | OSError] | None = None
@@ -72,7 +74,7 @@ class Dialler:
                 return
             frames = self.socket.recv_multipart(copy=False)
             if not self._failure:
-                self._backoff, self._due = _FIRST_BACKOFF, now + self._board.patience
+                self._backoff, self._due = _FIRST_BACKOFF, now + self._shared.patience
             yield [frame.buffer for frame in frames]
 
     def hurry(self) -> None:
@@ -103,34 +105,34 @@ class Dialler:
         if self.socket and self._monitor:
             self.socket.disable_monitor()
             for each in (self.socket, self._monitor):
-                self._board.poller.unregister(each)
+                self._shared.poller.unregister(each)
                 each.close(linger=0)
         self.socket = self._monitor = self._last_event = self._failure = None
 
     def _look_up(self, answer: "Queue[list[str] | OSError]") -> None:
         try:
-            answer.put(self._board.transport.endpoints(self.node))
+            answer.put(self._shared.transport.endpoints(self.node))
         except OSError as error:
             answer.put(error)
-        self._board.wake()
+        self._shared.wake()
 
     def _connect(self, endpoints: list[str] | OSError, now: float) -> Trouble | None:
         self._lookup = None
         if isinstance(endpoints, OSError):
             why = f"no such host ({self.node.address})" if self.node.address else "it has no address yet"
             return self._hang_up(Trouble(why), now)
-        board = self._board
-        self.socket = board.context.socket(zmq.SUB)
+        shared = self._shared
+        self.socket = shared.context.socket(zmq.SUB)
         self.socket.maxmsgsize, self.socket.rcvhwm = MAX_FRAME_BYTES, _MESSAGES_QUEUED
         self.socket.reconnect_ivl = 3_600_000
-        self.socket.subscribe(new_topic(board.caller))
+        self.socket.subscribe(new_topic(shared.caller))
         self._monitor = self.socket.get_monitor_socket(addr=f"inproc://monitor-{os.urandom(8).hex()}")
         for each in (self.socket, self._monitor):
-            board.poller.register(each, zmq.POLLIN)
+            shared.poller.register(each, zmq.POLLIN)
         endpoint = endpoints[self._attempts % len(endpoints)]
         self._place = self.node.address or endpoint
-        board.transport.connect(self.socket, self.node, endpoint)
-        self._due = now + board.patience
+        shared.transport.connect(self.socket, self.node, endpoint)
+        self._due = now + shared.patience
         return None
 
     def _read_monitor(self, now: float) -> None:
@@ -144,13 +146,9 @@ class Dialler:
                 # A retry follows at once, unless ZeroMQ dropped the connection for what came over it.
                 self._failure, self._due = _VIOLATION, now + _VERDICT_SECONDS
             elif event is zmq.Event.CONNECT_RETRIED:
-                self._failure, self._due = Trouble("the connection was lost" if self._failure else self._refusal()), now
+                why = "the connection was lost" if self._failure else self._shared.transport.why_refused(self._place)
+                self._failure, self._due = Trouble(why), now
             self._last_event = event
-
-    def _refusal(self) -> str:
-        if isinstance(self._board.transport, IpcTransport):
-            return "it is not running"
-        return f"connection refused: nothing listens at {self._place}, or no route leads there"
 
     def _silence(self) -> Trouble:
         if self._last_event is zmq.Event.HANDSHAKE_SUCCEEDED:

@@ -1,26 +1,28 @@
-"""The thread that owns a node's sockets. It feeds the exchange and does its bidding, also while the node trains."""
+"""The thread that owns a node's sockets. It feeds the exchange and sends what that decides, also while the node trains."""
 
 import logging
 import math
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, Queue
+from typing import NamedTuple
 
 import zmq
 
-from difffl.node.config.topology import Topology
+from difffl.node.config.topology import Member, Node
 from difffl.node.errors import Failure, listing, printable
-from difffl.node.link.protocol.exchange import Exchange, Outcome, Phase
+from difffl.node.link.protocol.exchange import Exchange, Outcome
 from difffl.node.link.protocol.frames import Assembler, Frame, Garbled, LostBase, decode
 from difffl.node.link.protocol.neighbour import TOO_SLOW
+from difffl.node.link.protocol.states import LEAVING
 from difffl.node.link.zmq.dialler import DialContext, Dialler
 from difffl.node.link.zmq.monitor import MonitorSocket, NodeStatus
 from difffl.node.link.zmq.publisher import Publisher
 from difffl.node.link.zmq.sockets import Authenticator, Ready, new_context, poll
-from difffl.node.link.zmq.transport import NEIGHBOURS, WATCHERS, IpcTransport, TcpTransport, Transport
+from difffl.node.link.zmq.transport import NEIGHBOURS, WATCHERS, Transport
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +35,19 @@ _MOST_LINES = 60
 _GOODBYE_MILLISECONDS = 2000
 
 
+class Ends(NamedTuple):
+    """Who is at the ends of a node's links."""
+
+    own: Node
+    neighbours: Sequence[Node]
+    watchers: Sequence[Member]
+
+
 class IOThread:
-    """A node's sockets and their thread."""
+    """A node's sockets, and the thread that serves them."""
 
     def __init__(
-        self,
-        topology: Topology,
-        id: str,
-        transport: Transport,
-        exchange: Exchange,
-        new_assembler: Callable[[], Assembler],
+        self, ends: Ends, transport: Transport, exchange: Exchange, new_assembler: Callable[[], Assembler]
     ) -> None:
         self.accuracy: float | None = None
         """What watchers are told."""
@@ -58,7 +63,7 @@ class IOThread:
         self._context, self._poller = new_context(len(exchange.neighbours)), zmq.Poller()
         self._bell, self._bell_pull = socket.socketpair()
         try:
-            self._open(topology, id)
+            self._open(ends)
         except BaseException:
             self._release()
             raise
@@ -98,17 +103,15 @@ class IOThread:
         with suppress(OSError):  # The thread has ended, and has said why.
             self._bell_pull.send(b"!")
 
-    def _open(self, topology: Topology, id: str) -> None:
-        neighbours = [topology.node(node) for node in self._exchange.neighbours]
-        self._authenticator = Authenticator(self._context, {NEIGHBOURS: neighbours, WATCHERS: topology.watchers})
-        self._publisher = Publisher(self._context, self._transport, topology, id)
-        self._monitor = None
-        if topology.watchers and isinstance(self._transport, TcpTransport):
-            self._monitor = MonitorSocket(self._context, self._transport, topology.node(id))
+    def _open(self, ends: Ends) -> None:
+        context, transport, timeout = self._context, self._transport, self._exchange.plan.limits.timeout
+        self._authenticator = Authenticator(context, {NEIGHBOURS: ends.neighbours, WATCHERS: ends.watchers})
+        self._publisher = Publisher(context, transport, ends.own, self._exchange.neighbours)
+        self._monitor = MonitorSocket(context, transport, ends.own) if ends.watchers else None
         for each in (self._bell.fileno(), self._authenticator.socket, self._publisher.socket):
             self._poller.register(each, zmq.POLLIN)
-        board = DialContext(self._context, self._poller, self._transport, id, topology.link.timeout / 2, self._ring)
-        self._diallers = {node.id: Dialler(board, node) for node in neighbours}
+        shared = DialContext(context, self._poller, transport, ends.own.id, timeout / 2, self._ring)
+        self._diallers = {node.id: Dialler(shared, node) for node in ends.neighbours}
 
     # The link thread's side.
 
@@ -121,7 +124,7 @@ class IOThread:
             self._outcomes.put(None)
             for dialler in self._diallers.values():
                 dialler.close()
-            lingers = self._lingers or self._exchange.phase is Phase.LEAVING
+            lingers = self._lingers or self._exchange.state in LEAVING
             self._publisher.socket.close(_GOODBYE_MILLISECONDS if lingers else 0)
             self._release()
 
@@ -198,8 +201,7 @@ class IOThread:
             self._outcomes.put(outcome)
         if exchange.waited(now) >= _QUIET_WAIT_SECONDS and (awaited := exchange.awaited(now)):
             is_routine = all(exchange.neighbours[node].is_present(now) for node in awaited)
-            # A launcher starts its nodes one after another, and says itself when one dies.
-            is_routine |= isinstance(self._transport, IpcTransport)
+            is_routine |= self._transport.is_start_supervised
             if not is_routine or exchange.waited(now) >= exchange.plan.limits.timeout:
                 text = "waiting for " + listing(f"{node} ({why})" for node, why in awaited.items())
                 self._log_sparingly(text, now)

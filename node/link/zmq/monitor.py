@@ -10,7 +10,7 @@ from difffl.node.errors import Failure
 from difffl.node.link.protocol.frames import TOPIC_BYTES
 from difffl.node.link.zmq.publisher import open_xpub
 from difffl.node.link.zmq.sockets import Context, has_message
-from difffl.node.link.zmq.transport import WATCHERS, TcpTransport, watch_port
+from difffl.node.link.zmq.transport import Transport
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +29,15 @@ class NodeStatus(BaseModel):
 
 
 class MonitorSocket:
-    def __init__(self, context: Context, transport: TcpTransport, node: Node) -> None:
+    """Sends each watcher the node's status, twice a second."""
+
+    def __init__(self, context: Context, transport: Transport, node: Node) -> None:
         # A watcher that cannot keep up loses statuses; it never holds the node up.
         self._socket = open_xpub(context, high_water_mark=16)
         self._topics: list[bytes] = []
         self._due = 0.0
-        address = transport.listening_address(node)
         try:
-            transport.serve(self._socket, address._replace(port=watch_port(node, address.port)), WATCHERS)
+            transport.listen_for_watchers(self._socket, node)
         except Failure as error:
             log.warning("training goes on unwatched: %s", error)
 

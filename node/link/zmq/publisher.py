@@ -1,10 +1,10 @@
 """A node's own XPUB socket, on which each neighbour has a topic."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import zmq
 
-from difffl.node.config.topology import Topology
+from difffl.node.config.topology import Node
 from difffl.node.link.protocol.exchange import Send
 from difffl.node.link.protocol.frames import NAME_BYTES, TOPIC_BYTES, Chunk, Header, chunks, encode, name_of
 from difffl.node.link.protocol.messages import Snapshot
@@ -23,11 +23,13 @@ def open_xpub(context: Context, high_water_mark: int) -> Socket:
 
 
 class Publisher:
-    def __init__(self, context: Context, transport: Transport, topology: Topology, id: str) -> None:
+    """Sends each neighbour its messages, on its latest subscription."""
+
+    def __init__(self, context: Context, transport: Transport, own: Node, neighbours: Iterable[str]) -> None:
         # No high-water mark, past which messages would vanish: the exchange bounds what is in flight.
         self.socket = open_xpub(context, high_water_mark=0)
-        transport.listen(self.socket, topology.node(id))
-        self.bytes_sent = dict.fromkeys(topology.neighbours(id), 0)
+        transport.listen(self.socket, own)
+        self.bytes_sent = dict.fromkeys(neighbours, 0)
         self._transport = transport
         self._names = {name_of(node): node for node in self.bytes_sent}
         self._topics: dict[str, bytes] = {}

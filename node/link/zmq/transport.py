@@ -2,7 +2,9 @@
 
 import errno
 import ipaddress
+import shutil
 import socket
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,12 +22,43 @@ NEIGHBOURS, WATCHERS = b"neighbours", b"watchers"
 """The two ZAP domains. A key is admitted to one of them, never to both."""
 
 
+class Transport(ABC):
+    """How a node's sockets listen and connect."""
+
+    is_launched = True
+    """Whether one command started all the nodes, so that nobody is going to mend one of them."""
+    is_start_supervised = False
+    """Whether the nodes start one after another under a launcher, which itself says when one dies."""
+
+    @abstractmethod
+    def chunk_bytes(self, snapshot_bytes: int) -> int: ...
+
+    @abstractmethod
+    def listen(self, publisher: Socket, node: Node) -> None: ...
+
+    @abstractmethod
+    def endpoints(self, node: Node) -> list[str]:
+        """Where to try to reach it. This may block, and raises OSError if there is no such place."""
+
+    @abstractmethod
+    def connect(self, subscriber: Socket, node: Node, endpoint: str) -> None: ...
+
+    @abstractmethod
+    def why_refused(self, place: str) -> str: ...
+
+    def listen_for_watchers(self, monitor: Socket, node: Node) -> None:  # noqa: B027
+        """Only where watchers can reach the node."""
+
+    def clean_up(self) -> None:  # noqa: B027
+        """Removes what a launcher that died has left."""
+
+
 @dataclass(frozen=True)
-class IpcTransport:
+class IpcTransport(Transport):
     """`ipc://` sockets in a folder that only this user can enter. No port is opened."""
 
     folder: Path
-    is_launched = True
+    is_start_supervised = True
 
     def chunk_bytes(self, snapshot_bytes: int) -> int:
         return 4 * 2**20
@@ -39,18 +72,20 @@ class IpcTransport:
     def connect(self, subscriber: Socket, node: Node, endpoint: str) -> None:
         subscriber.connect(endpoint)
 
+    def why_refused(self, place: str) -> str:
+        return "it is not running"
+
+    def clean_up(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
 
 @dataclass(frozen=True)
-class TcpTransport:
+class TcpTransport(Transport):
+    """TCP with CURVE, at the addresses in the topology file."""
+
     key: Key
     bind: Address | None = None
-    is_one_machine: bool = False
-    """Whether one launcher started all the nodes, on one machine."""
-
-    @property
-    def is_launched(self) -> bool:
-        """Whether one launcher started all the nodes, anywhere."""
-        return self.is_one_machine
+    is_launched = False
 
     @classmethod
     def for_node(cls, topology: Topology, id: str, key: Path | None, bind: str | None = None) -> "TcpTransport":
@@ -72,12 +107,17 @@ class TcpTransport:
 
     def chunk_bytes(self, snapshot_bytes: int) -> int:
         """Each chunk is a sign of life, so a slow link must be able to carry one well within link.timeout."""
-        if self.is_one_machine:
-            return 2 * 2**20
         return min(max(snapshot_bytes // 200, 128 * 2**10), 512 * 2**10)
 
     def listen(self, publisher: Socket, node: Node) -> None:
         self.serve(publisher, self.listening_address(node), NEIGHBOURS)
+
+    def listen_for_watchers(self, monitor: Socket, node: Node) -> None:
+        address = self.listening_address(node)
+        self.serve(monitor, address._replace(port=watch_port(node, address.port)), WATCHERS)
+
+    def why_refused(self, place: str) -> str:
+        return f"connection refused: nothing listens at {place}, or no route leads there"
 
     def listening_address(self, node: Node) -> Address:
         host, port = address_of(node)
@@ -113,7 +153,13 @@ class TcpTransport:
         subscriber.connect(endpoint)
 
 
-Transport = IpcTransport | TcpTransport
+class OneMachineTransport(TcpTransport):
+    """TCP between containers, or between the processes of a launch where there is no `ipc://`."""
+
+    is_launched = True
+
+    def chunk_bytes(self, snapshot_bytes: int) -> int:
+        return 2 * 2**20
 
 
 def address_of(node: Node) -> Address:
