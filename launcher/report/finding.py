@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from difffl.launcher.report.runs import NodeHistory, RunHistory, counted
+from difffl.launcher.report.runs import RunHistory, counted
+from difffl.launcher.run.results import NodeHistory
 from difffl.node.config.identity import without_sites_own
 from difffl.node.config.topology import Topology
 from difffl.node.config.topology_file import read_stored_topology

@@ -1,47 +1,21 @@
 """What the folders of a run say. Nothing is read but JSON and text."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from difffl.launcher.run.results import NodeHistory, lines_by_epoch
 from difffl.node.config.topology import Topology
 from difffl.node.learning.summaries import Scores
 from difffl.node.storage.metrics import Line
-from difffl.node.storage.record import BEST_TO_WORST, Record, Status
-
-
-@dataclass
-class NodeHistory:
-    id: str
-    record: Record | None = None
-    lines: list[Line] = field(default_factory=list)
-    log: list[str] = field(default_factory=list)
-    """Its last lines."""
-    damage: list[str] = field(default_factory=list)
-    """What could not be read."""
-
-    @property
-    def last(self) -> Line | None:
-        return self.lines[-1] if self.lines else None
-
-    # A node that was killed has written its metrics since it last wrote its record.
-
-    @property
-    def rounds(self) -> int:
-        return max(self.record.rounds if self.record else 0, self.last.round if self.last else 0)
-
-    @property
-    def bytes_sent(self) -> int:
-        return max((each.bytes_sent for each in (self.record, self.last) if each), default=0)
-
-    @property
-    def missed_rounds(self) -> int:
-        return max((each.missed_rounds for each in (self.record, self.last) if each), default=0)
+from difffl.node.storage.record import BEST_TO_WORST, Status
 
 
 @dataclass
 class RunHistory:
+    """A run's settings, and what each of its nodes left."""
+
     name: str
     topology: Topology
     nodes: dict[str, NodeHistory]
@@ -54,11 +28,7 @@ class RunHistory:
 
     @cached_property
     def by_epoch(self) -> dict[int, list[Line]]:
-        lines: dict[int, list[Line]] = {}
-        for node in self.nodes.values():
-            for line in node.lines:
-                lines.setdefault(line.epoch, []).append(line)
-        return dict(sorted(lines.items()))
+        return lines_by_epoch(self.nodes.values())
 
     @cached_property
     def scores(self) -> list[str]:
@@ -87,9 +57,7 @@ class RunHistory:
         return "incomplete" if worst in ("finished", "degraded") and len(known) < len(self.nodes) else worst
 
     def status_of(self, node: NodeHistory) -> Status | Literal["unknown"]:
-        if not node.record:
-            return "unknown"
-        return node.record.status if node.record.epochs >= self.epochs else "interrupted"
+        return node.status(self.epochs) if node.record else "unknown"
 
 
 def score_of(scores: Scores | None, name: str) -> float | None:

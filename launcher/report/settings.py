@@ -8,9 +8,7 @@ from difffl.launcher.report.page import Section, Table
 from difffl.launcher.report.runs import RunHistory, counted
 from difffl.launcher.report.sheets import Sheet
 from difffl.node.config.code import digest
-from difffl.node.config.identity import shared_identity
-
-_OWN = "the nodes' own "
+from difffl.node.config.identity import nodes_own, stored_code
 
 
 def settings_section(runs: Sequence[RunHistory]) -> Section:
@@ -42,7 +40,7 @@ def _graph_digest(run: RunHistory) -> str:
 
 
 def _settings(run: RunHistory) -> dict[str, str]:
-    topology, identity = run.topology, shared_identity(run.topology)
+    topology = run.topology
     values: dict[str, object] = {}
     for name, section in topology.document().items():
         if isinstance(section, dict):
@@ -50,14 +48,14 @@ def _settings(run: RunHistory) -> dict[str, str]:
         elif not isinstance(section, list) and name != "format":
             values[name] = section
     values["training.epochs"] = run.epochs
-    values |= {key: value for key, value in identity.items() if key.startswith(_OWN)}
+    values |= nodes_own(topology)
     texts = {"graph": f"{counted(len(topology.nodes), 'node')}, {counted(run.links, 'link')}"}
     texts |= {
         key: each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for key, each in values.items()
     }
     # Two runs may name the same file, with other code in it.
-    record = next((node.record for node in run.nodes.values() if node.record), None)
-    for key, value in record.identity.items() if record else ():
-        if " in code #" in value:
-            texts[key] = f"{Path(texts.get(key, value)).name} (code #{value.rpartition('#')[2][:6]})"
+    identity = next((node.record.identity for node in run.nodes.values() if node.record), {})
+    for key, value in identity.items():
+        if file_digest := stored_code(identity, key)[1]:
+            texts[key] = f"{Path(texts.get(key, value)).name} (code {file_digest[:7]})"
     return texts

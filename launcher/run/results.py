@@ -1,8 +1,9 @@
 """result.json, gathered from the nodes' folders."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -13,8 +14,8 @@ from difffl.node.common.files import read_json, replace_text
 from difffl.node.errors import Mistake
 from difffl.node.learning.summaries import Scores
 from difffl.node.storage.folder import RESULT, NodeFolder
-from difffl.node.storage.metrics import Line, Place, parse_lines
-from difffl.node.storage.record import BEST_TO_WORST, Status
+from difffl.node.storage.metrics import Line, Place, read_lines
+from difffl.node.storage.record import BEST_TO_WORST, Record, Status
 
 FORMAT = 1
 
@@ -28,10 +29,14 @@ class Epoch(Scores, Place):
 
 
 class _Standing(BaseModel):
+    """A base of its own, so that it comes before the scores in the file."""
+
     status: Status
 
 
 class NodeResult(Scores, _Standing):
+    """How one node fared."""
+
     rounds: int = 0
     bytes_sent: int = 0
     restarts: int = 0
@@ -44,6 +49,8 @@ class NodeResult(Scores, _Standing):
 
 
 class _Heading(BaseModel):
+    """What comes before the scores in the file."""
+
     format: int = FORMAT
     status: Status
 
@@ -74,16 +81,44 @@ class Result(Scores, _Heading):
         replace_text(self.folder / RESULT, json.dumps(self.model_dump(), indent=2, ensure_ascii=False) + "\n")
 
 
+@dataclass
+class NodeHistory:
+    """What a node's folder says of it."""
+
+    id: str
+    record: Record | None = None
+    lines: list[Line] = field(default_factory=list)
+    log: list[str] = field(default_factory=list)
+    """Its last lines."""
+    damage: list[str] = field(default_factory=list)
+    """What could not be read."""
+
+    @property
+    def last(self) -> Line | None:
+        return self.lines[-1] if self.lines else None
+
+    def status(self, epochs: int) -> Status:
+        return self.record.status if self.record and self.record.epochs >= epochs else "interrupted"
+
+    # A node that was killed has written its metrics since it last wrote its record.
+
+    @property
+    def rounds(self) -> int:
+        return max(self.record.rounds if self.record else 0, self.last.round if self.last else 0)
+
+    @property
+    def bytes_sent(self) -> int:
+        return max((each.bytes_sent for each in (self.record, self.last) if each), default=0)
+
+    @property
+    def missed_rounds(self) -> int:
+        return max((each.missed_rounds for each in (self.record, self.last) if each), default=0)
+
+
 def gather(run: Path, ids: Sequence[str], epochs: int) -> Result:
-    by_epoch: dict[int, list[Line]] = {}
-    nodes = {}
-    for id in ids:
-        folder = NodeFolder(run, id)
-        lines = list(parse_lines(folder.metrics.read_bytes())) if folder.metrics.exists() else []
-        for line in lines:
-            by_epoch.setdefault(line.epoch, []).append(line)
-        nodes[id] = _node_result(folder, lines[-1] if lines else None, epochs)
-    means = [mean_of(lines) for _, lines in sorted(by_epoch.items())]
+    histories = [_history(NodeFolder(run, id)) for id in ids]
+    nodes = {each.id: _node_result(each, epochs) for each in histories}
+    means = [mean_of(lines) for lines in lines_by_epoch(histories).values()]
     status = max((each.status for each in nodes.values()), key=BEST_TO_WORST.index)
     return Result(status=status, **_scores(means[-1] if means else None), epochs=means, nodes=nodes, folder=run)
 
@@ -104,19 +139,28 @@ def mean_of(lines: Sequence[Line]) -> Epoch:
     )
 
 
-def _node_result(folder: NodeFolder, last: Line | None, epochs: int) -> NodeResult:
-    if (record := folder.recover_record()) is None:
+def lines_by_epoch(nodes: Iterable[NodeHistory]) -> dict[int, list[Line]]:
+    by_epoch: dict[int, list[Line]] = {}
+    for line in (line for node in nodes for line in node.lines):
+        by_epoch.setdefault(line.epoch, []).append(line)
+    return dict(sorted(by_epoch.items()))
+
+
+def _history(folder: NodeFolder) -> NodeHistory:
+    return NodeHistory(folder.id, folder.recover_record(), read_lines(folder.metrics))
+
+
+def _node_result(node: NodeHistory, epochs: int) -> NodeResult:
+    if (record := node.record) is None:
         return NodeResult(status="interrupted")
-    # A node that was killed has written its metrics since it last wrote its record.
-    status = record.status if record.epochs >= epochs else "interrupted"
     return NodeResult(
-        status=status,
-        reason=record.shortfall if status == "degraded" else None,
-        **_scores(last),
-        rounds=max(record.rounds, last.round if last else 0),
-        bytes_sent=max(record.bytes_sent, last.bytes_sent if last else 0),
+        status=node.status(epochs),
+        reason=record.shortfall if node.status(epochs) == "degraded" else None,
+        **_scores(node.last),
+        rounds=node.rounds,
+        bytes_sent=node.bytes_sent,
         restarts=record.restarts,
-        missed_rounds=max(record.missed_rounds, last.missed_rounds if last else 0),
+        missed_rounds=node.missed_rounds,
         missing=list(record.missing),
         new_data_rounds=record.new_data_rounds,
         error=record.error,

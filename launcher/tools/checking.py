@@ -11,7 +11,7 @@ from torch import nn
 from difffl.launcher.backends.local.preload import preload
 from difffl.launcher.tools.graphs import graph_of
 from difffl.launcher.tools.probing import probe_links
-from difffl.node.aggregation.choices import build_aggregator, build_method
+from difffl.node.aggregation.building import build_aggregator, build_method
 from difffl.node.aggregation.shared_state import SharedState
 from difffl.node.config.topology import Topology
 from difffl.node.errors import Failure, listing

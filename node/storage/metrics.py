@@ -11,11 +11,15 @@ from difffl.node.learning.summaries import Scores
 
 
 class Place(BaseModel):
+    """When a test was made."""
+
     epoch: int
     round: int
 
 
 class Line(Scores, Place):
+    """A test's scores, with the node's running totals at that time."""
+
     bytes_sent: int
     bytes_sent_to: dict[str, int]
     weights: dict[str, float]
@@ -33,16 +37,22 @@ def parse_lines(contents: bytes) -> Iterator[Line]:
             yield Line.model_validate_json(text)
 
 
+def read_lines(file: Path) -> list[Line]:
+    return list(parse_lines(file.read_bytes())) if file.exists() else []
+
+
 class MetricsLog:
+    """A node's metrics.jsonl, in which no epoch stands twice."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.last = next(reversed(self._read()), None)
+        self.last = next(reversed(read_lines(self._path)), None)
         self._is_inherited = path.exists()
 
     def add(self, line: Line) -> None:
         """An epoch that is done again takes the place of the earlier attempt, and of all that followed it."""
         if self._is_inherited:
-            kept = [each for each in self._read() if each.epoch < line.epoch]
+            kept = [each for each in read_lines(self._path) if each.epoch < line.epoch]
             replace_text(self._path, "".join(f"{each.model_dump_json()}\n" for each in [*kept, line]))
         else:
             with writing(self._path), self._path.open("ab") as file:
@@ -63,6 +73,3 @@ class MetricsLog:
     def flush(self) -> None:
         with writing(self._path):
             flush_to_disk(self._path)
-
-    def _read(self) -> list[Line]:
-        return list(parse_lines(self.contents()))

@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 from torch import nn
 
-from difffl.node.aggregation.choices import build_method
+from difffl.node.aggregation.building import build_method
 from difffl.node.common.seeds import seed_everything
 from difffl.node.config.code import forgetting_own_modules, load_code, named_code
 from difffl.node.config.topology import Topology

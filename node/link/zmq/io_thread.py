@@ -1,4 +1,4 @@
-"""The thread that owns a node's sockets. It feeds the exchange and sends what that decides, also while the node trains."""
+"""The thread that owns a node's sockets. It serves the exchange, also while the node trains."""
 
 import logging
 import math
