@@ -24,6 +24,8 @@ def writable(source: str, target: str) -> Mount:
 
 
 class Mounts:
+    """Works out each container's bind mounts."""
+
     def __init__(self, topology: Topology, project: Path, extra_data: Sequence[str]) -> None:
         """`project` is the folder of the Compose file."""
         self._topology, self._project, self._extra_data = topology, project, extra_data

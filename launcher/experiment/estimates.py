@@ -10,6 +10,8 @@ import mpmath
 
 
 class Estimate(NamedTuple):
+    """A mean over seeds."""
+
     mean: float
     margin: float | None
     """Half the interval's width. One seed gives none."""

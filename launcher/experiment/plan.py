@@ -47,6 +47,8 @@ def _seeds(given: object) -> object:
 
 
 class ExperimentFile(Section):
+    """An experiment file as it is written."""
+
     format: Format = FORMAT
     base: Any
     settings: Settings = Field(default_factory=dict)
@@ -102,6 +104,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Experiment:
+    """An experiment whose variants have all been checked."""
+
     file: Path
     folder: Path
     variants: dict[str, Topology]

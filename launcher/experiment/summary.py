@@ -18,6 +18,8 @@ _DIRECTIONS = {"accuracy": 1, "rmse": -1, "mae": -1, "loss": -1}
 
 
 class Point(NamedTuple):
+    """A score after one epoch."""
+
     epoch: int
     round: int
     bytes_per_node: float
@@ -41,6 +43,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Variant:
+    """One variant's runs, over all seeds."""
+
     name: str
     attempts: list[Attempt]
 
@@ -66,6 +70,8 @@ class Variant:
 
 @dataclass(frozen=True)
 class Summary:
+    """The variants, and the score that compares them."""
+
     score: str
     direction: int
     """1 where a higher score is better, −1 where a lower one is, and 0 where that is not known."""

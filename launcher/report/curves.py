@@ -19,6 +19,8 @@ _LETTERS_IN_A_ROW = 96
 
 @dataclass(frozen=True)
 class Band:
+    """A shaded range around a curve."""
+
     low: Sequence[float]
     high: Sequence[float]
     label: str = ""
@@ -27,6 +29,8 @@ class Band:
 
 @dataclass(frozen=True)
 class Curve:
+    """A labelled line."""
+
     label: str
     x: Sequence[float]
     y: Sequence[float]
@@ -36,6 +40,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Scale:
+    """An axis's label, and how its numbers are written."""
+
     label: str
     wording: Wording = plain
     may_be_logarithmic: bool = False

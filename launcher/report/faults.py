@@ -28,6 +28,8 @@ _WORDS = {
 
 
 class Fault(NamedTuple):
+    """One thing that befell a node."""
+
     node: str
     fault: str
     seen_by: str | None = None

@@ -20,6 +20,8 @@ SIGNATURE = '<!doctype html>\n<meta name="generator" content="difffl">\n'
 
 @dataclass(frozen=True)
 class Chart:
+    """A figure with its caption."""
+
     name: str
     """The stem of its PNG and its PDF."""
     caption: str
@@ -29,6 +31,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text under headings."""
+
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     numeric: Collection[int] = ()

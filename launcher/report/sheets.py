@@ -12,6 +12,8 @@ _STARTS_A_FORMULA = ("=", "+", "-", "@")
 
 @dataclass(frozen=True)
 class Sheet:
+    """Numbers to be saved as a CSV file."""
+
     name: str
     """The stem of its file."""
     columns: Sequence[str]

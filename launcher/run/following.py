@@ -33,6 +33,8 @@ class Tail:
 
 
 class Follower:
+    """Turns what the nodes write into log lines and epochs to show."""
+
     def __init__(self, run: Path, ids: Sequence[str], start_seconds: float = 0) -> None:
         """For `start_seconds`, or until the first epoch, it is no news that nodes wait for each other."""
         self._started_by = time.monotonic() + start_seconds

@@ -11,6 +11,8 @@ from difffl.node.link.zmq.keys import Key, key_file
 
 @dataclass(frozen=True)
 class MadeKey:
+    """A public key that was entered in the file."""
+
     id: str
     public: str
     replaces: str | None

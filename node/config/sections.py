@@ -98,6 +98,8 @@ def _guard_factor(given: object) -> object:
 
 
 class Algorithm(Section):
+    """How a node combines its model with its neighbours'."""
+
     strategy: Annotated[str, code_or_one_of(*STRATEGIES)] = "diffusion"
     strategy_arguments: Arguments | None = None
     weights: Annotated[str, code_or_one_of("adaptive", "constant", "metropolis")] = "adaptive"
@@ -162,6 +164,8 @@ class Algorithm(Section):
 
 
 class Training(Section):
+    """How a node learns by itself."""
+
     epochs: Count = 30
     rounds_per_epoch: Count = 6
     batch_size: Count = 10
@@ -200,6 +204,8 @@ class Training(Section):
 
 
 class Data(Section):
+    """Where the samples come from."""
+
     source: Annotated[Text, _SOURCE] = "mnist"
     samples: Samples = 600
     split: Annotated[str, one_of("iid", "mixed", "classes", "dirichlet")] = "mixed"
@@ -259,6 +265,8 @@ def refuse_partition_keys(section: Section, keys: Iterable[str], prefix: str) ->
 
 
 class Link(Section):
+    """How models travel, and how long a node waits."""
+
     codec: Annotated[str, one_of("none", "bf16", "int8", "int4")] = "none"
     timeout: Seconds = 30.0
     join_timeout: Seconds = 600.0

@@ -64,6 +64,8 @@ class Member(Section):
 
 
 class Node(Member):
+    """One site, and the settings that it has for itself."""
+
     address: HostAndPort | None = None
     watch_port: Annotated[Whole, Field(ge=1, lt=2**16)] | None = None
     classes: Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Field(min_length=1, fail_fast=True)] | None = None

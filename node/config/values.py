@@ -29,6 +29,8 @@ class WrongKey(ValueError):
 
 
 class UnknownKey(WrongKey):
+    """A key that its section does not have."""
+
     def __init__(self, key: str, valid: list[str]) -> None:
         super().__init__(key, "unknown key")
         self.valid = valid
@@ -133,6 +135,8 @@ def _why_no_folder(name: str) -> str | None:
 
 
 class Address(NamedTuple):
+    """A host and a port."""
+
     host: str
     port: int
 

@@ -21,6 +21,8 @@ def fast_dense_layers(device: torch.device) -> AbstractContextManager[object]:
 
 
 class _OneDnn(TorchFunctionMode):
+    """Sends dense layers through oneDNN."""
+
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.linear and len(args) == 3 and _suits(*args):
             return torch.ops.mkldnn._linear_pointwise.default(*args, "none", [], "")

@@ -99,6 +99,8 @@ class Broadcast(Mistake):
 
 
 class _NoBroadcast(TorchFunctionMode):
+    """Refuses an operation that pairs a column with a row."""
+
     def __init__(self, problem: str) -> None:
         super().__init__()
         self._problem = problem

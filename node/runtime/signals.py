@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class Interrupted(BaseException):
+    """Raised by Ctrl-C or SIGTERM. Like KeyboardInterrupt, it passes through `except Exception`."""
+
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.exit_status = 130 if number == signal.SIGINT else 1

@@ -19,7 +19,7 @@ _TENSOR, _ARRAY, _SPARSE, _TUPLE, _SET, _LARGE = range(6)
 
 
 class Damaged(Exception):
-    pass
+    """A file is cut or changed."""
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

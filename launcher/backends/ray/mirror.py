@@ -14,6 +14,8 @@ _NAMES = ("status.json", "pid", TOPOLOGY, "model.safetensors", HELD_OUT, LATEST,
 
 
 class Original:
+    """The folder that a node writes, whose changes are sent home."""
+
     def __init__(self, folder: NodeFolder) -> None:
         self._folder = folder
         self._stamps: dict[str, object] = {}

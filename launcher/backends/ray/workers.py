@@ -17,6 +17,8 @@ _SECONDS_TO_CONNECT = 10
 
 @dataclass(frozen=True, order=True)
 class Worker:
+    """A machine of the cluster."""
+
     host: str
     id: str
     cpus: float

@@ -14,6 +14,8 @@ BLOCK = 256
 
 
 class Codec(Protocol):
+    """Packs float32 numbers into bytes, and back."""
+
     def size(self, count: int) -> int:
         """The bytes that so many numbers take."""
         ...

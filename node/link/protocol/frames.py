@@ -46,6 +46,8 @@ class Chunk(NamedTuple):
 
 
 class Header(NamedTuple):
+    """A message's first frame."""
+
     status: Status
     hello: Hello | None = None
     chunk: Chunk | None = None

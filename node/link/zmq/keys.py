@@ -19,6 +19,8 @@ KEY_FOLDER = Path("keys")
 
 @dataclass(frozen=True)
 class Key:
+    """A CURVE key pair."""
+
     private: str = field(repr=False)
 
     @property
