@@ -86,7 +86,8 @@ class Guard:
             record.was_trusted = True
             psi = self._towards(own.psi, each.psi, share, self._buffers.follow(each.node, buffers[each.node], is_ahead))
             kept[each.node] = replace(each, psi=psi, samples=min(each.samples, max(own.samples, round(believed))))
-        return self._with_bounded_slopes(own, [kept[each.node] for each in heard if each.node in kept], samples)
+        trusted = self._with_bounded_slopes(own, [kept[each.node] for each in heard if each.node in kept], samples)
+        return self._with_bounded_vectors(own, trusted)
 
     def screen_for_catching_up(self, stale: Tensor, heard: Sequence[Contribution]) -> list[Contribution]:
         """At least one of `heard`. A stale node has seen none of them move, so it goes by distance alone."""
@@ -129,3 +130,16 @@ class Guard:
             return replace(each, step_size=length(each.delta) / allowed)
 
         return [bounded(each) for each in kept]
+
+    def _with_bounded_vectors(self, own: Contribution, kept: list[Contribution]) -> list[Contribution]:
+        """A strategy's own vectors could carry a lie that ψ does not show."""
+        for name, vector in own.vectors.items():
+            lengths = [length(each.vectors[name]) for each in kept]
+            longest = self._factor * max(median_low(lengths), length(vector))
+            kept = [
+                replace(each, vectors={**each.vectors, name: each.vectors[name] * (longest / at)})
+                if at > longest
+                else each
+                for each, at in zip(kept, lengths, strict=True)
+            ]
+        return kept

@@ -12,7 +12,7 @@ from torchmetrics.classification import BinaryAUROC, MulticlassF1Score
 from torchmetrics.regression import R2Score
 
 from difffl.node.errors import Mistake
-from difffl.node.learning import metrics, testing
+from difffl.node.learning import evaluator, metrics
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,7 @@ def seeded():
 @pytest.fixture(params=[(1, 10**6), (7, 10**6), (7, 20), (500, 10**6)], ids=str)
 def batches(request, monkeypatch):
     """Batch sizes, one of them with the test set in several parts."""
-    monkeypatch.setattr(testing, "PART_SAMPLES", request.param[1])
+    monkeypatch.setattr(evaluator, "PART_SAMPLES", request.param[1])
     return {"test_batch_size": request.param[0]}
 
 

@@ -10,8 +10,7 @@ from one_process import accuracy
 from support import REPOSITORY, tiny, wait_for
 from torch import nn
 
-from difffl.node.aggregation.aggregator import Aggregator
-from difffl.node.aggregation.unfreezing import widened
+from difffl.node.aggregation.building import build_aggregator
 from difffl.node.algorithm.guard import Guard
 from difffl.node.algorithm.weights import Contribution, angles
 from difffl.node.config.topology_file import parse_topology
@@ -162,7 +161,7 @@ def test_a_liar_stays_out_when_a_layer_is_unfrozen():
     models = {id: nn.Sequential(nn.Linear(3, 4).requires_grad_(False), nn.BatchNorm1d(4)) for id in "12345"}
     for model in models.values():
         model.load_state_dict(models["1"].state_dict())
-    nodes = {id: Aggregator(topology, id, model, 10) for id, model in models.items()}
+    nodes = {id: build_aggregator(topology, id, model, 10) for id, model in models.items()}
     for round in range(1, 7):
         adapted = {}
         for id, model in models.items():
@@ -170,14 +169,10 @@ def test_a_liar_stays_out_when_a_layer_is_unfrozen():
             model[0].requires_grad_(round >= 4)
             for each in filter(lambda each: each.requires_grad, model.parameters()):
                 each.data += torch.randn_like(each) * (0.2 if id == "5" else 0.01)
-            if round == 4:
-                old = nodes[id].state
-                saved = widened(nodes[id].state_dict(), old, new := old.with_roles(old.present_roles()))
-                nodes[id] = Aggregator(topology, id, model, 10, new)
-                nodes[id].load_state_dict(saved)
+            nodes[id].share(nodes[id].state.present_roles())
             adapted[id] = nodes[id].adapted(round, 0.1, None)
         for id, node in nodes.items():
-            left_out = node.combine(adapted[id], {other: adapted[other].published for other in nodes if other != id})
+            left_out = node.combine(adapted[id], {other: adapted[other].sent for other in nodes if other != id})
             assert left_out == ([] if id == "5" else ["5"])
     assert nodes["1"].state.trainable_count == 8 + 16
 
@@ -210,7 +205,7 @@ def test_one_liar_ruins_the_network_unless_the_guard_is_on(site):
         last = site.metrics(id)[-1]
         assert list(last["left_out"]) == ["5"]
         assert last["left_out"]["5"] > 30
-    assert site.result()["status"] == "finished"
+    assert [each["status"] for each in site.result()["nodes"].values()] == [*["finished"] * 4, "degraded"]
 
 
 @pytest.mark.slow

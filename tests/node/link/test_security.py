@@ -13,7 +13,7 @@ from support import PATIENCE, tiny
 from tasks import tiny as task
 from zmq.utils.monitor import recv_monitor_message
 
-from difffl.node.aggregation.shared_state import SharedState
+from difffl.node.aggregation.building import build_aggregator
 from difffl.node.config.topology_file import read_topology
 from difffl.node.link.protocol.frames import MAX_FRAME_BYTES, VERSION, Chunk, Header, decode, encode, new_topic
 from difffl.node.link.protocol.messages import Hello, Status
@@ -122,7 +122,8 @@ def test_each_bad_message_counts_at_once_as_a_missed_round_and_never_reaches_the
     publisher.bind(f"tcp://{ours['address']}")
     node = site.node(1)
     topic = publisher.recv()[1:]
-    hello = Hello(handshake(read_topology(site / "net.json"), SharedState(task.model())), rounds, 1.0)
+    topology = read_topology(site / "net.json")
+    hello = Hello(handshake(topology, build_aggregator(topology, "2", task.model(), 1)), rounds, 1.0)
     publisher.send(encode(topic, Header(Status(1, 1, False, 0.0, False, False, True), hello)))
     listener, _monitor = subscriber(context, theirs, key)
     deadline = time.monotonic() + PATIENCE

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import tiny
+from support import REPOSITORY, tiny
 
 import difffl
 from difffl.launcher.api.objects import used_objects
@@ -242,7 +242,7 @@ def test_a_neighbours_other_graph_is_put_in_words(changes, words):
 
 
 def test_a_folders_other_graph_is_put_in_words(site):
-    shutil.copytree(Path(__file__).parent / "released", site.folder, dirs_exist_ok=True)
+    shutil.copytree(REPOSITORY / "tests/released", site.folder, dirs_exist_ok=True)
     words = ("--set", 'nodes=["a", "b", "c"]', "--set", 'edges=[["a", "c"], ["b", "c"]]')
     refused = site.launch(*words, out="finished", status=2).stderr
     assert "the node c is only here, the edges a to c, b to c are only here, the edge a to b is only there" in refused

@@ -8,12 +8,13 @@ from support import REPOSITORY, tiny
 from torch import nn
 
 import difffl
-from difffl.node.algorithm.correction import Correction, Drift
+from difffl.node.aggregation.building import build_method
 from difffl.node.algorithm.metropolis import Metropolis, scale_for
+from difffl.node.algorithm.strategies.corrected import Corrected
 from difffl.node.algorithm.weights import Contribution
 from difffl.node.config.topology_file import parse_topology, read_topology
 
-RECIPE = Correction(beta=0.85, rho=0.9, gamma=0.5)
+RECIPE = Corrected(beta=0.85, rho=0.9, gamma=0.5)
 CORRECTED = {"strategy": "corrected"}
 FIG1 = read_topology(REPOSITORY / "topologies/fig1.json").adjacency
 NEARLY_BIPARTITE = [nx.hypercube_graph(4), nx.grid_2d_graph(6, 6, periodic=True), nx.complete_bipartite_graph(25, 25)]
@@ -38,11 +39,12 @@ def matrix(adjacency, scale=1.0):
 
 def disagreement_after(rounds, mixing):
     w = torch.from_numpy(np.random.RandomState(0).randn(len(mixing)))
-    drift = Drift(torch.zeros_like(w), torch.zeros_like(w))
+    RECIPE.state = RECIPE.initial_state(w)
     for _ in range(rounds):
-        psi = w + RECIPE.push(drift)
-        combined = torch.from_numpy(mixing) @ psi
-        drift, w = RECIPE.after_round(drift, w, psi, combined), combined
+        psi = w.clone()
+        RECIPE.start_round(w, lambda flat, psi=psi: [(psi, flat)])
+        RECIPE.after_step(1)
+        RECIPE.end_round(difffl.Update(w, psi, 1, 0.1), w := torch.from_numpy(mixing) @ psi)
     return float(w.std())
 
 
@@ -92,7 +94,7 @@ def test_a_launch_on_a_bipartite_graph_learns(site):
 )
 def test_settings_that_do_not_go_together_are_refused(tmp_path, algorithm, message):
     with pytest.raises(difffl.Mistake, match=message):
-        parse_topology(tiny(2, algorithm=algorithm), tmp_path / "net.json")
+        build_method(parse_topology(tiny(2, algorithm=algorithm), tmp_path / "net.json"), "1")
 
 
 @pytest.mark.parametrize(("calls", "message"), [(0, "it was not called"), (2, "added up to 0.6667 rounds")])

@@ -2,12 +2,11 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import free_port
+from support import REPOSITORY, free_port
 
 import difffl
 from difffl.node.config.identity import differences, run_identity
@@ -16,7 +15,7 @@ from difffl.node.config.topology_file import read_topology
 from difffl.node.link.zmq.keys import Key
 from difffl.node.storage.folder import NodeFolder
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = REPOSITORY / "tests/released"
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from support import REPOSITORY
 
-from difffl.node.aggregation.aggregator import Aggregator
+from difffl.node.aggregation.building import build_aggregator
 from difffl.node.config.topology_file import parse_topology
 from difffl.node.data.formats.idx import idx_files, idx_pool
 from difffl.node.data.mnist import FOLDER
@@ -67,13 +67,13 @@ def accuracy(document, *, cut=(), healed_in=0, upgraded_in=None):
     shards, rng = partition(topology, labels), np.random.default_rng(topology.seed)
     torch.manual_seed(topology.seed)
     models = {id: Model([topology.seed, at * (training.init == "independent")]) for at, id in enumerate(shards)}
-    nodes = {id: Aggregator(topology, id, models[id], len(shards[id])) for id in shards}
+    nodes = {id: build_aggregator(topology, id, models[id], len(shards[id])) for id in shards}
     published = {}
     for round in range(1, training.rounds + 1):
         adapted = {}
         if round == upgraded_in:
             for id, old in nodes.items():
-                nodes[id] = Aggregator(topology, id, models[id], len(shards[id]))
+                nodes[id] = build_aggregator(topology, id, models[id], len(shards[id]))
                 nodes[id].load_state_dict(as_released(old))
         for id, node in nodes.items():
             node.begin()
@@ -81,10 +81,9 @@ def accuracy(document, *, cut=(), healed_in=0, upgraded_in=None):
             is_whole = len(shards[id]) <= training.batch_size
             for batch in [shards[id]] * steps if is_whole else rng.choice(shards[id], (steps, training.batch_size)):
                 models[id].step(inputs[batch], labels[batch], topology.step_size(id))
-                if node.steering:
-                    node.steering.after_step(steps)
+                node.steps.after_step(1 / steps)
             adapted[id] = node.adapted(round, topology.step_size(id), published.get(id))
-            published[id] = adapted[id].published
+            published[id] = node.to_publish(adapted[id], published.get(id))
         for id, node in nodes.items():
             heard = [each for each in topology.neighbours(id) if round >= healed_in or (each in cut) == (id in cut)]
             node.combine(adapted[id], {each: published[each] for each in heard})

@@ -6,15 +6,16 @@ import sys
 import pytest
 import torch
 
-from difffl.node.algorithm.strategies import Consensus, diffusion
+from difffl.node.algorithm.strategies.base import Strategy
+from difffl.node.algorithm.strategies.consensus import Consensus
 from difffl.node.algorithm.vectors import dot, weighted_sum
-from difffl.node.algorithm.weights import Adaptive, Constant, Contribution, angles
+from difffl.node.algorithm.weights import Adaptive, Constant, Contribution, angles, apply_rule
 from difffl.node.errors import Mistake
 
 PSI = [(1, 2, 3), (2, 0, 1), (0, 1, 5)]
 DELTAS = [[(1, 0, 0), (1, 1, 0), (-1, 1, 2)], [(0, 1, 1), (2, 0, 1), (1, -2, 0)]]
 WORKED_EXAMPLE = {
-    diffusion: [
+    Strategy(): [
         [(1.256207, 0.753462, 0.831563), (0.006363, 0.477784, 0.515853), (0.961931, 0.528578, 3.076137)],
         [(1.359637, 0.532230, 0.850001), (0.003951, 0.546760, 0.449289), (1.097471, 0.457192, 2.805058)],
     ],
@@ -33,19 +34,22 @@ def heard(deltas, samples=(100, 200, 300), step_sizes=(0.1, 0.1, 0.2), dtype=tor
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 5e-7), (torch.float32, 1.5e-6)])
 @pytest.mark.parametrize("strategy", WORKED_EXAMPLE, ids=["diffusion", "consensus"])
 def test_the_worked_example(strategy, dtype, tolerance):
-    state = {}
+    state, found = {}, []
+
+    def weigh(contributions):
+        nonlocal state, found
+        found, state = apply_rule(Adaptive(5), contributions, state)
+        return found
+
     for deltas, (mean_angles, weights, w) in zip(DELTAS, WORKED_EXAMPLE[strategy], strict=True):
-        combined = strategy("a", heard(deltas, dtype=dtype), Adaptive(5), state)
-        state = combined.state
+        contributions = heard(deltas, dtype=dtype)
+        assert strategy.combine(contributions[0], contributions, weigh).tolist() == pytest.approx(w, abs=tolerance)
         assert [mean for mean, _ in state.values()] == pytest.approx(mean_angles, abs=tolerance)
-        assert list(combined.weights.values()) == pytest.approx(weights, abs=tolerance)
-        assert combined.w.tolist() == pytest.approx(w, abs=tolerance)
+        assert found == pytest.approx(weights, abs=tolerance)
 
 
 def test_constant_weights_follow_the_sample_counts():
-    combined = diffusion("a", heard(DELTAS[0]), Constant(), {})
-    assert combined.weights == pytest.approx({"a": 1 / 6, "b": 2 / 6, "c": 3 / 6})
-    assert combined.w.tolist() == pytest.approx([5 / 6, 5 / 6, 20 / 6])
+    assert Constant()(heard(DELTAS[0]), {})[0] == pytest.approx([1 / 6, 2 / 6, 3 / 6])
 
 
 def test_a_zero_norm_gives_a_right_angle():
@@ -75,7 +79,7 @@ def test_a_large_gompertz_constant_does_not_overflow():
 @pytest.mark.parametrize("weights", [[1, 1, 1], [0.5, 0.5], [math.nan, 0, 1]])
 def test_a_rule_whose_weights_are_wrong_is_refused(weights):
     with pytest.raises(Mistake, match="3 weights that sum to 1"):
-        diffusion("a", heard(DELTAS[0]), lambda heard, state: (weights, state), {})
+        apply_rule(lambda heard, state: (weights, state), heard(DELTAS[0]), {})
 
 
 def test_the_arithmetic_does_not_depend_on_where_a_frame_lies_in_memory():

@@ -10,8 +10,9 @@ import numpy as np
 
 from difffl.node.config.sections import Link
 from difffl.node.errors import Mistake, Stranded
-from difffl.node.link.protocol.exchange import Exchange, Phase, Plan
+from difffl.node.link.protocol.exchange import Exchange, Plan
 from difffl.node.link.protocol.messages import Hello, Snapshot
+from difffl.node.link.protocol.states import State
 
 # A deadline this long never ends a wait, so a deadlock cannot hide behind it.
 LIMITS = Link(timeout=8, join_timeout=150, deadline=10**7)
@@ -111,7 +112,7 @@ class Simulation:
         if (process := self.processes.get(id)) and process.is_alive:
             process.exchange.garbled(self.rng.choice(self.graph[id]), None, "noise")
 
-    # The shell and the training loop.
+    # The I/O thread and the training loop.
 
     def _tick(self, process):
         if not process.is_alive:
@@ -168,7 +169,7 @@ class Simulation:
             self.at(connection.free_at, self._deliver, connection, message)
         if not outcome:
             return
-        if process.exchange.phase is Phase.LEAVING:
+        if process.exchange.state is State.DONE:
             self._end(process, "done")
             return
         if outcome.heard or outcome.missing:

@@ -16,14 +16,14 @@ from pathlib import Path
 
 import psutil
 
-REPOSITORY = Path(__file__).parent.parent
-TASKS = Path(__file__).parent / "tasks"
+REPOSITORY = Path(__file__).parents[2]
+TASKS = REPOSITORY / "tests/tasks"
 PATIENCE = 120
 
 # Commands are forked from a process that has imported torch, which would otherwise take most of the suite's time.
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["difffl.launcher.backends.local.backend", "difffl.launcher.tools.checking", "psutil", "pytest", "torch._dynamo"]
+    ["difffl.launcher.backends.local.child", "difffl.launcher.tools.checking", "psutil", "pytest", "torch._dynamo"]
 )
 
 

@@ -12,7 +12,7 @@ import torch
 from support import tiny
 
 from difffl.node.config.topology_file import parse_topology
-from difffl.node.runtime import process as tuning
+from difffl.node.runtime import process
 
 
 def _have_a_gpu():
@@ -56,25 +56,25 @@ def test_cpu_quotas_are_read_from_either_version_of_control_groups(tmp_path, gro
         if text:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-    assert list(tuning.cpu_quotas(tmp_path)) == expected
+    assert list(process.cpu_quotas(tmp_path)) == expected
 
 
 def test_the_lowest_quota_limits_the_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     for quotas, expected in [([], 64), ([8, 3], 3), ([0], 1), ([100], 64)]:
-        monkeypatch.setattr(tuning, "cpu_quotas", quotas.copy)
-        assert tuning.cores() == expected
+        monkeypatch.setattr(process, "cpu_quotas", quotas.copy)
+        assert process.cores() == expected
 
 
 def test_nodes_with_one_host_share_a_machine(tmp_path):
     hosts = ["localhost", "127.0.0.2", "[::1]", "Pi.example", "pi.example", "192.0.2.1"]
     nodes = [{"id": id, "address": f"{host}:{7000 + id}"} for id, host in enumerate(hosts)]
     topology = parse_topology(tiny(nodes), tmp_path / "net.json")
-    assert [tuning.nodes_beside(topology, id) for id in topology.running] == [3, 3, 3, 2, 2, 1]
+    assert [process.nodes_beside(topology, id) for id in topology.running] == [3, 3, 3, 2, 2, 1]
 
 
 def _have_four_cores():
-    tuning.cores = lambda: 4
+    process.cores = lambda: 4
 
 
 def test_nodes_started_by_hand_take_the_threads_of_a_launch(site):

@@ -41,7 +41,7 @@ class Alone:
         }
         self.topology = parse_topology(document, Path(__file__).with_name("net.json"))
         self.task = build_task(self.topology, "a", Source(self.topology))
-        self.learner = Learner(self.topology, "a", self.task)
+        self.learner = Learner(self.task, self.topology.training, self.topology.step_size("a"), self.topology.seed, "a")
 
     def train(self, rounds=1):
         done = self.learner.progress[0]
@@ -50,7 +50,7 @@ class Alone:
         return self
 
     def scores(self):
-        return Evaluator(self.topology, self.task).test(lambda: None)
+        return Evaluator(self.task, self.topology.training, self.topology.seed).test(lambda: None)
 
     def outputs(self, inputs):
         with torch.no_grad():

@@ -111,10 +111,10 @@ def test_every_optimizer_of_torch_steps_and_survives_a_checkpoint(name, tmp_path
             optimizer.step()
 
     layer = nn.Embedding(4, 4, sparse=name == "SparseAdam")
-    step(layer, optimizer := build_optimizer(topology, [layer.weight]))
+    step(layer, optimizer := build_optimizer(topology.training, [layer.weight]))
     write_tree(tmp_path / "state", optimizer.state_dict(), 1, {})
     before, resumed = layer.weight.clone(), copy.deepcopy(layer)
-    (again := build_optimizer(topology, [resumed.weight])).load_state_dict(read_tree(tmp_path / "state", 1))
+    (again := build_optimizer(topology.training, [resumed.weight])).load_state_dict(read_tree(tmp_path / "state", 1))
     step(layer, optimizer)
     step(resumed, again)
     assert torch.equal(layer.weight, resumed.weight)
