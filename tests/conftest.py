@@ -1,9 +1,10 @@
+import json
 import os
 
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
-from support import Site, is_gone, wait_for
+from support import TRACKING, Site, free_port, is_gone, wait_for
 
 # Several processes share the cores, and idle threads spin.
 os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
@@ -34,6 +35,7 @@ def site(tmp_path):
         pytest.param({}, id="paper"),
         pytest.param({"algorithm": {"strategy": "corrected"}}, id="corrected", marks=pytest.mark.slow),
         pytest.param({"link": {"codec": "int4"}}, id="int4", marks=pytest.mark.slow),
+        pytest.param({"algorithm": TRACKING, "link": {"codec": "int8"}}, id="tracking", marks=pytest.mark.slow),
     ]
 )
 def every_method(site, request):
@@ -46,3 +48,19 @@ def _session(pid):
         return os.getsid(pid)
     except OSError:
         return None
+
+
+@pytest.fixture
+def peer_of(tmp_path):
+    """Writes the topology, and returns what makes its peers."""
+
+    from difffl import Peer
+    from difffl.launcher.tools.keys import make_keys
+
+    def wire(document):
+        nodes = [{"id": id, "address": f"127.0.0.1:{free_port()}"} for id in document["nodes"]]
+        (file := tmp_path / "net.json").write_text(json.dumps(document | {"nodes": nodes}))
+        make_keys(file, None, tmp_path)
+        return lambda id, model: Peer(file, id, model, samples=10, key=tmp_path / f"{id}.key")
+
+    return wire

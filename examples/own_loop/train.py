@@ -22,14 +22,12 @@ inputs, targets = points[own], quadrants[own]
 
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 with difffl.Peer("pair.json", node, model, samples=len(inputs)) as peer:
+    peer.attach(optimizer)
     while peer.round <= peer.rounds:
-        if peer.has_jumped:  # After a fault the model is the neighbours', so any momentum is stale.
-            optimizer.state.clear()
         for batch in torch.randint(len(inputs), (5, 32)):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(inputs[batch]), targets[batch]).backward()
             optimizer.step()
-            peer.after_step(5)  # Only the strategy "corrected" needs it.
         peer.exchange()
 
 print(f"{node}: accuracy on all four classes {(model(points).argmax(1) == quadrants).float().mean():.3f}")

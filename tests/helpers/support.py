@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.metadata import entry_points
 from itertools import pairwise
@@ -19,6 +20,8 @@ import psutil
 REPOSITORY = Path(__file__).parents[2]
 TASKS = REPOSITORY / "tests/tasks"
 PATIENCE = 120
+TRACKING = {"strategy": "tracking.py:GradientTracking", "weights": "metropolis"}
+"""The example of a user's strategy, which every site has."""
 
 # Commands are forked from a process that has imported torch, which would otherwise take most of the suite's time.
 _FORKS = multiprocessing.get_context("forkserver")
@@ -34,6 +37,11 @@ def wait_for(condition, what, seconds=PATIENCE):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
         time.sleep(0.02)
     return value
+
+
+def together(function, *arguments):
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(function, *arguments, timeout=PATIENCE))
 
 
 def is_gone(process):
@@ -115,6 +123,7 @@ class Site:
     def __init__(self, folder):
         self.folder = folder / "site"
         shutil.copytree(TASKS, self.folder, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(REPOSITORY / "examples/gradient_tracking/tracking.py", self.folder)
         self._logs, self.commands = folder, []
         self.method = {}
         """Sections whose keys go into every topology that is written."""

@@ -4,38 +4,19 @@ import io
 import json
 import math
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import zmq
-from support import PATIENCE, free_port, tiny
+from support import PATIENCE, REPOSITORY, TRACKING, tiny, together
 from torch import nn
 
-from difffl import Failure, Mistake, Peer
-from difffl.launcher.tools.keys import make_keys
+from difffl import Failure, Mistake
 from difffl.node.link.protocol.frames import TOPIC_BYTES, new_topic
 from difffl.node.link.zmq.keys import Key
 
 TRIANGLE = [[1, 2], [2, 3], [1, 3]]
-
-
-@pytest.fixture
-def peer_of(tmp_path):
-    """Writes the topology, and returns what makes its peers."""
-
-    def wire(document):
-        nodes = [{"id": id, "address": f"127.0.0.1:{free_port()}"} for id in document["nodes"]]
-        (file := tmp_path / "net.json").write_text(json.dumps(document | {"nodes": nodes}))
-        make_keys(file, None, tmp_path)
-        return lambda id, model: Peer(file, id, model, samples=10, key=tmp_path / f"{id}.key")
-
-    return wire
-
-
-def together(function, *arguments):
-    with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(function, *arguments, timeout=PATIENCE))
+TRACKED = {"algorithm": TRACKING | {"strategy": f"{REPOSITORY}/examples/gradient_tracking/{TRACKING['strategy']}"}}
 
 
 def test_an_exchange_after_a_failure_fails_at_once_and_entering_again_continues(peer_of):
@@ -110,12 +91,13 @@ def staged_model():
     return model
 
 
-def staged_step(model, id, round):
+def staged_step(model, id, round, before_step=lambda: None):
     model[4].requires_grad_(round >= 3)
     model[0].requires_grad_(round >= 5)
     inputs = torch.randn(16, 3, generator=torch.Generator().manual_seed(100 * int(id) + round))
     model.zero_grad()
     (model(inputs) - inputs[:, :1]).square().mean().backward()
+    before_step()
     for each in model.parameters():
         if each.grad is not None:
             each.data -= 0.1 * each.grad
@@ -146,7 +128,9 @@ def test_layers_that_are_unfrozen_later_are_averaged_as_a_plain_loop_would(peer_
 
 
 @pytest.mark.parametrize(
-    "method", [{}, {"algorithm": {"strategy": "corrected", "guard": 30}, "link": {"codec": "int8"}}], ids=str
+    "method",
+    [{}, {"algorithm": {"strategy": "corrected", "guard": 30}, "link": {"codec": "int8"}}, TRACKED],
+    ids=["paper", "corrected", "tracking"],
 )
 def test_unfreezing_gives_the_same_bytes_across_a_stop(peer_of, method):
     make = peer_of(tiny(3, TRIANGLE, epochs=3, **method))
@@ -158,7 +142,7 @@ def test_unfreezing_gives_the_same_bytes_across_a_stop(peer_of, method):
             barrier.wait(PATIENCE)
             with peer:
                 while peer.round <= stop:
-                    staged_step(model, id, peer.round)
+                    staged_step(model, id, peer.round, peer.before_step)
                     peer.after_step(1)
                     peer.exchange()
                 barrier.wait(PATIENCE)

@@ -60,6 +60,14 @@ def test_a_weight_rule_of_ones_own(site):
     assert site.metrics(3, "flat")[-1]["weights"] == pytest.approx(dict.fromkeys("234", 1 / 3))
 
 
+def test_a_strategy_of_ones_own_beats_diffusion_on_skewed_data(site):
+    bring(site, "gradient_tracking")
+    site.run("difffl-launch", "ring.json", "--out", "run")
+    plain = ["--set=algorithm.strategy=diffusion", "--set=algorithm.strategy_arguments=null"]
+    site.run("difffl-launch", "ring.json", "--out", "plain", *plain)
+    assert site.result()["accuracy"] > max(0.85, site.result("plain")["accuracy"] + 0.05)
+
+
 @pytest.mark.slow
 def test_fine_tuning_a_pretrained_head_sends_only_the_head(site):
     """Downloads timm/resnet18.a1_in1k from Hugging Face."""

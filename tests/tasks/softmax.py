@@ -1,4 +1,4 @@
-"""Softmax regression on fixed numbers, which tests/test_reference.py can follow by hand."""
+"""Softmax regression on fixed numbers, which test_reference.py can follow by hand."""
 
 import numpy as np
 import torch

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from support import TRACKING
 from tasks.softmax import SAMPLES, arrays, first_weights
 
 EDGES = ["ab", "ac", "bc", "cd", "de", "df", "bf", "ce"]
@@ -10,19 +11,20 @@ STEP_SIZES = {"a": 0.1, "b": 0.05, "c": 0.2, "d": 0.02, "e": 0.0, "f": 0.15}
 ROUNDS, STEPS, ALPHA, EPSILON = 12, 3, 5, 0.3
 
 
-def adapt(node, w, push=0):
-    x, y = arrays(node)
+def adapt(node, w, push=0, mu=0, correction=0):
+    (x, y), start = arrays(node), w
     for _ in range(STEPS):
         odds = np.exp(x @ w.T)
-        w = w - STEP_SIZES[node] * (odds / odds.sum(1, keepdims=True) - np.eye(3)[y]).T @ x / len(x) + push / STEPS
+        gradient = (odds / odds.sum(1, keepdims=True) - np.eye(3)[y]).T @ x / len(x)
+        w = w - STEP_SIZES[node] * (gradient + mu * (w - start) + correction) + push / STEPS
     return w
 
 
-def reference(strategy, rule):
+def reference(strategy, rule, mu=0):
     w = dict.fromkeys(SAMPLES, first_weights().astype(np.float64))
     mean_angles, weights = {}, {}
     for t in range(1, ROUNDS + 1):
-        psi = {k: adapt(k, w[k]) for k in w}
+        psi = {k: adapt(k, w[k], mu=mu) for k in w}
         delta = {k: (psi[k] - w[k]).ravel() for k in w}
         for k in w:
             around = [j for j in w if j + k in EDGES or k + j in EDGES or (j == k and strategy == "diffusion")]
@@ -39,29 +41,57 @@ def reference(strategy, rule):
     return w, weights
 
 
+IDS = list(SAMPLES)
+JOINED = np.array([[j + k in EDGES or k + j in EDGES for j in IDS] for k in IDS])
+MIXING = JOINED / (1 + np.maximum.outer(JOINED.sum(1), JOINED.sum(1)))
+MIXING += np.diag(1 - MIXING.sum(1))
+METROPOLIS = {k: {j: a for j, a in zip(IDS, row, strict=True) if a} for k, row in zip(IDS, MIXING, strict=True)}
+
+
+def as_heard(true, copies, codec):
+    if codec == "none" or copies is None:
+        return true
+    scales = np.abs(true - copies).max((1, 2), keepdims=True) / 7
+    return copies + np.rint((true - copies) / np.where(scales, scales, 1)) * scales
+
+
 def corrected_reference(codec):
-    ids = list(SAMPLES)
-    joined = np.array([[j + k in EDGES or k + j in EDGES for j in ids] for k in ids])
-    mixing = joined / (1 + np.maximum.outer(joined.sum(1), joined.sum(1)))
-    mixing += np.diag(1 - mixing.sum(1))
-    w = np.stack([first_weights().astype(np.float64)] * len(ids))
+    w = np.stack([first_weights().astype(np.float64)] * len(IDS))
     c, m, copies = np.zeros_like(w), np.zeros_like(w), None
     for _ in range(ROUNDS):
-        psi = np.stack([adapt(k, *each) for k, *each in zip(ids, w, c + 0.85 * m, strict=True)])
-        if codec == "none" or copies is None:
-            copies = psi
-        else:
-            scales = np.abs(psi - copies).max((1, 2), keepdims=True) / 7
-            copies = copies + np.rint((psi - copies) / scales) * scales
-        combined = psi + np.tensordot(mixing, copies, 1) - copies
+        psi = np.stack([adapt(k, *each) for k, *each in zip(IDS, w, c + 0.85 * m, strict=True)])
+        copies = as_heard(psi, copies, codec)
+        combined = psi + np.tensordot(MIXING, copies, 1) - copies
         c, m, w = 0.9 * c + 0.5 * (combined - psi), 0.85 * m + 0.15 * (combined - w), combined
-    weights = {k: {j: a for j, a in zip(ids, row, strict=True) if a} for k, row in zip(ids, mixing, strict=True)}
-    return dict(zip(ids, w, strict=True)), weights
+    return dict(zip(IDS, w, strict=True))
+
+
+def tracking_reference(codec):
+    w = np.stack([first_weights().astype(np.float64)] * len(IDS))
+    c, copies, trackers = np.zeros_like(w), None, None
+    lengths = np.array([STEPS * STEP_SIZES[k] or 1 for k in IDS])[:, None, None]
+    for _ in range(ROUNDS):
+        psi = np.stack([adapt(k, w[at], correction=c[at]) for at, k in enumerate(IDS)])
+        copies, trackers = as_heard(psi, copies, codec), as_heard((w - psi) / lengths, trackers, codec)
+        c = 0.95 * c + np.tensordot(MIXING, trackers, 1) - trackers
+        w = psi + np.tensordot(MIXING, copies, 1) - copies
+    return dict(zip(IDS, w, strict=True))
 
 
 @pytest.mark.parametrize("codec", ["none", "int4"])
 def test_the_correction_agrees_with_the_reference(site, codec):
-    check(site, {"strategy": "corrected"}, *corrected_reference(codec), codec)
+    check(site, {"strategy": "corrected"}, corrected_reference(codec), METROPOLIS, codec)
+
+
+@pytest.mark.parametrize("codec", ["none", "int4"])
+def test_gradient_tracking_agrees_with_the_reference(site, codec):
+    check(site, TRACKING | {"strategy_arguments": {"rho": 0.95}}, tracking_reference(codec), METROPOLIS, codec)
+
+
+def test_fedprox_agrees_with_the_reference(site):
+    models, weights = reference("diffusion", "adaptive", mu=1.5)
+    assert np.abs(models["a"] - reference("diffusion", "adaptive")[0]["a"]).max() > 0.01
+    check(site, {"strategy": "FedProx", "strategy_arguments": {"mu": 1.5}}, models, weights)
 
 
 @pytest.mark.parametrize("rule", ["adaptive", "constant"])

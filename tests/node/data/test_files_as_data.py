@@ -78,7 +78,7 @@ def test_the_test_set_is_given_or_held_out(tmp_path):
 
 
 def _cache_nothing():
-    lazy.MAX_CACHED_BYTES = 0
+    pool.MAX_CACHED_BYTES = 0
 
 
 def test_images_that_do_not_fit_in_memory_stream_to_the_same_model(site):

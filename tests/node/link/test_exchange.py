@@ -3,6 +3,8 @@ import pytest
 from simulation import LIMITS, Simulation
 
 from difffl.node.aggregation.attendance import Attendance
+from difffl.node.link.protocol.exchange import Exchange
+from difffl.node.link.protocol.states import TRANSITIONS
 
 
 def random_simulation(seed):
@@ -69,6 +71,14 @@ def test_no_deadlock_no_round_twice_and_no_rounds_mixed(seeds):
     outcomes = [outcome for each in simulations for history in each.history.values() for outcome in history]
     assert sum(outcome.is_catching_up for outcome in outcomes) > len(seeds) / 4
     assert sum(bool(outcome.missing) for outcome in outcomes) > len(seeds)
+
+
+def test_the_faults_take_every_transition_of_the_table(monkeypatch):
+    taken, apply = set(), Exchange._apply
+    monkeypatch.setattr(Exchange, "_apply", lambda self, *more: (taken.add((self.state, more[0])), apply(self, *more)))
+    for seed in range(150):
+        check_faulty_schedule(seed)
+    assert {(state, event) for state, events in TRANSITIONS.items() for event in events} - taken == set()
 
 
 def test_delays_lost_connections_and_any_order_of_starting_lose_no_message():

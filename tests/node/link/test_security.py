@@ -14,6 +14,7 @@ from tasks import tiny as task
 from zmq.utils.monitor import recv_monitor_message
 
 from difffl.node.aggregation.building import build_aggregator
+from difffl.node.aggregation.shared_state import SharedState
 from difffl.node.config.topology_file import read_topology
 from difffl.node.link.protocol.frames import MAX_FRAME_BYTES, VERSION, Chunk, Header, decode, encode, new_topic
 from difffl.node.link.protocol.messages import Hello, Status
