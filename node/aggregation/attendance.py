@@ -37,7 +37,7 @@ class Attendance:
         self.missed_rounds += skipped or bool(missing)
         for node in left_out:
             if node not in self.left_out:
-                log.warning("round %d: the guard leaves out %s, whose model is far from the others'", round, node)
+                log.warning("round %d: the guard leaves out %s, whose model moves unlike the others'", round, node)
             self.left_out[node] = self.left_out.get(node, 0) + 1
 
     def note_unlearned(self, rounds: Sequence[int]) -> None:

@@ -155,6 +155,8 @@ class Algorithm(Section):
     def _refuse_what_would_be_ignored(self) -> Self:
         if self.weights_arguments and not code_name(self.weights):
             raise WrongKey("weights_arguments", f'only a rule of your own takes them, and "{self.weights}" is built in')
+        if (needed := _STRATEGY_DEFAULTS.get(self.strategy, {}).get("weights", self.weights)) != self.weights:
+            raise WrongKey("weights", f'the strategy "{self.strategy}" needs "{needed}", not {shown(self.weights)}')
         for key in self.strategy_arguments or ():
             if _STRATEGY_KEYS.get(key) == self.strategy:
                 raise WrongKey(f"strategy_arguments.{key}", f"give it as algorithm.{key}")

@@ -225,7 +225,7 @@ def test_the_command_imports_neither_torch_nor_what_the_folder_names(site):
     run = write_run(site / "run", 1, [], model="trap.py:model", reached=0)
     for folder in (site.folder, run, run / "nodes/1"):
         (folder / "trap.py").write_text("raise SystemExit('imported')")
-    script = "import sys; from difffl.launcher.cli.main import tools\n"
+    script = "import sys; from difffl.launcher.cli.tools import tools\n"
     script += "tools(['report', '--help'], standalone_mode=False); assert 'matplotlib' not in sys.modules\n"
     script += (
         "tools(['report', '1'], standalone_mode=False); assert not {'torch', 'matplotlib.pyplot'} & {*sys.modules}"

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 from support import REPOSITORY, tiny
 
-from difffl.launcher.cli.main import tools
+from difffl.launcher.cli.tools import tools
 from difffl.launcher.tools.graphs import KINDS
 
 

@@ -12,6 +12,7 @@ from difffl.node.config.code import forgetting_own_modules, load_code, named_cod
 from difffl.node.config.topology import Topology
 from difffl.node.config.values import torchvision_name
 from difffl.node.data.sources import Source
+from difffl.node.errors import Mistake
 from difffl.node.learning.optimizers import build_optimizer
 from difffl.node.runtime.process import release_free_memory
 from difffl.node.storage.contents import contents_of
@@ -28,8 +29,10 @@ def preload(topology: Topology) -> Source:
         build_method(topology, topology.running[0])
     if torchvision_name(topology.model):
         import torchvision  # noqa: F401
-    parameter = nn.Parameter(torch.zeros(1, 1))
-    build_optimizer(topology.training, [parameter])
+    try:
+        build_optimizer(topology.training, [nn.Parameter(torch.zeros(1, 1))])
+    except Mistake as mistake:
+        raise Mistake(f"{topology.file}: {mistake}") from None
     source = Source(topology)
     source.preload()
     for place in named_data(topology, topology.running[0]).values() if topology.data.is_partitioned else ():

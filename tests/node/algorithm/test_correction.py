@@ -8,7 +8,6 @@ from support import REPOSITORY, tiny
 from torch import nn
 
 import difffl
-from difffl.node.aggregation.building import build_method
 from difffl.node.algorithm.metropolis import Metropolis, scale_for
 from difffl.node.algorithm.strategies.corrected import Corrected
 from difffl.node.algorithm.weights import Contribution
@@ -94,7 +93,7 @@ def test_a_launch_on_a_bipartite_graph_learns(site):
 )
 def test_settings_that_do_not_go_together_are_refused(tmp_path, algorithm, message):
     with pytest.raises(difffl.Mistake, match=message):
-        build_method(parse_topology(tiny(2, algorithm=algorithm), tmp_path / "net.json"), "1")
+        parse_topology(tiny(2, algorithm=algorithm), tmp_path / "net.json")
 
 
 @pytest.mark.parametrize(("calls", "message"), [(0, "it was not called"), (2, "added up to 0.6667 rounds")])

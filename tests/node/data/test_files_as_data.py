@@ -16,7 +16,7 @@ from support import REPOSITORY
 
 import difffl
 from difffl.node.config.topology_file import parse_topology
-from difffl.node.data import mnist
+from difffl.node.data import mnist, pool
 from difffl.node.data.sources import Source
 from difffl.node.errors import Mistake
 

@@ -16,5 +16,5 @@ from difffl.launcher.cli.watch import watch
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="difffl")
-def main() -> None:
+def tools() -> None:
     """Tools for federated learning with no server. To train, use difffl-launch or difffl-node."""
