@@ -22,6 +22,9 @@ class ByzantineAggregator(Aggregator):
         super().__init__(id, samples, state, method)
         self._lie = lie
 
+    def adapted(self, round: int, step_size: float, previous: Snapshot | None) -> Adapted:
+        return super().adapted(round, step_size, None)  # What it last published is no base for the truth.
+
     def to_publish(self, adapted: Adapted, previous: Snapshot | None) -> Snapshot:
         true = contribution(self.id, adapted.exact, self.layout)
         told, true_parts = self._lie(deepcopy(true)), _parts(true, true)

@@ -132,14 +132,13 @@ class Guard:
         return [bounded(each) for each in kept]
 
     def _with_bounded_vectors(self, own: Contribution, kept: list[Contribution]) -> list[Contribution]:
-        """A strategy's own vectors could carry a lie that ψ does not show."""
+        """A strategy's own vectors could carry a lie that ψ does not show. Whoever sends a wild one is left out."""
         for name, vector in own.vectors.items():
             lengths = [length(each.vectors[name]) for each in kept]
-            longest = self._factor * max(median_low(lengths), length(vector))
+            most = self._factor * max(median_low(lengths), length(vector))
             kept = [
-                replace(each, vectors={**each.vectors, name: each.vectors[name] * (longest / at)})
-                if at > longest
-                else each
-                for each, at in zip(kept, lengths, strict=True)
+                replace(each, vectors={**each.vectors, name: each.vectors[name] * (most / its)}) if its > most else each
+                for each, its in zip(kept, lengths, strict=True)
+                if its <= self._factor * most
             ]
         return kept

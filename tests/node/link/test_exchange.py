@@ -1,10 +1,13 @@
 import networkx as nx
+import numpy as np
 import pytest
 from simulation import LIMITS, Simulation
 
 from difffl.node.aggregation.attendance import Attendance
-from difffl.node.link.protocol.exchange import Exchange
-from difffl.node.link.protocol.states import TRANSITIONS
+from difffl.node.errors import Stranded
+from difffl.node.link.protocol.exchange import Exchange, Plan
+from difffl.node.link.protocol.messages import Snapshot, Status
+from difffl.node.link.protocol.states import TRANSITIONS, State
 
 
 def random_simulation(seed):
@@ -73,11 +76,38 @@ def test_no_deadlock_no_round_twice_and_no_rounds_mixed(seeds):
     assert sum(bool(outcome.missing) for outcome in outcomes) > len(seeds)
 
 
-def test_the_faults_take_every_transition_of_the_table(monkeypatch):
+def joining_with_nothing_to_catch_up_from():
+    """Its one neighbour is far ahead, and has sent noise in place of that round's snapshot."""
+    plan = Plan(["1"], {}, rounds=20, limits=LIMITS, network_size=2)
+    exchange = Exchange(plan, round=1, previous=None, now=0)
+    exchange.greeted("1", plan.hello)
+    exchange.heard("1", ahead(9), None, now=0)
+    exchange.garbled("1", 9, "noise")
+    assert (exchange.advance(0)[1], exchange.state) == (None, State.JOINING_ALONE)
+    return exchange
+
+
+def ahead(round):
+    return Status(round, round, has_previous=False, working=None, settled=True, leaving=False, hears_you=True)
+
+
+def take_the_rare_transitions():
+    snapshot = Snapshot(10, 1, 0.1, np.zeros(1, np.float32))
+    for round, sent, state in [(10, None, State.JOINING), (10, snapshot, State.WORKING), (1, None, State.WORKING)]:
+        (exchange := joining_with_nothing_to_catch_up_from()).heard("1", ahead(round), sent, now=1)
+        exchange.advance(1)
+        assert (exchange.state, exchange.round) == (state, 11 if sent else 1)
+    (exchange := joining_with_nothing_to_catch_up_from()).heard("1", ahead(9), None, now=LIMITS.join_timeout)
+    with pytest.raises(Stranded, match="it sent noise"):
+        exchange.advance(LIMITS.join_timeout)
+
+
+def test_every_transition_of_the_table_is_taken(monkeypatch):
     taken, apply = set(), Exchange._apply
     monkeypatch.setattr(Exchange, "_apply", lambda self, *more: (taken.add((self.state, more[0])), apply(self, *more)))
     for seed in range(150):
         check_faulty_schedule(seed)
+    take_the_rare_transitions()
     assert {(state, event) for state, events in TRANSITIONS.items() for event in events} - taken == set()
 
 
