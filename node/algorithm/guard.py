@@ -20,7 +20,7 @@ from difffl.node.algorithm.weights import Contribution
 _PACE_ROUNDS, _AGREEMENT_ROUNDS = 5, 10
 """About how many rounds the running means look back."""
 _AGREEING = 0.1
-"""The least cosine that counts as pointing the same way. Noise has about 0."""
+"""The least cosine that counts as a way with or against the node's own. Noise has about 0."""
 _CLEARLY_MORE = 2
 _ABSURD = 10_000
 """So many times the samples that a neighbour's movement bears out is no honest claim."""
@@ -50,8 +50,8 @@ class Record:
         """Whether it learns faster than the node: it has more work to do, or is carried off by one that has."""
         works_more = work >= max(_CLEARLY_MORE, self.pace / factor)
         paces = self.pace, seen.pace or 1
-        is_carried_off = min(paces) > _CLEARLY_MORE and seen.far > factor * max(paces)
-        is_plausible = self.agreement > _AGREEING or seen.is_similar
+        is_carried_off = min(paces) > _CLEARLY_MORE and seen.far > factor * max(paces) and not seen.is_rescaled
+        is_plausible = abs(self.agreement) > _AGREEING or seen.is_similar
         return (works_more or is_carried_off) and is_plausible
 
 

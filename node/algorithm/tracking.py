@@ -13,6 +13,8 @@ from difffl.node.algorithm.weights import Contribution
 
 _ROUNDING = 1e-5
 """Models that differ by this share of their length are the same model."""
+_ALONG = 0.95
+"""The least cosine that counts as lying on the same line."""
 _STUCK = 0.01
 """A model that moves at less than this share of the others' pace has stopped."""
 
@@ -30,6 +32,8 @@ class Sighting:
     is_stuck: bool
     agreement: float
     """The cosine between the node's own step and the way to it. Above 0, going there lowers the node's loss."""
+    is_rescaled: bool
+    """Whether it is the node's own model, but shrunk, blown up or negated. Learning does not lead there in a leap."""
 
     @property
     def far(self) -> float:
@@ -73,6 +77,7 @@ class Tracker:
                 pace=paces[node] / usual_pace if node in paces else None,
                 is_stuck=least_pace > rounding and paces.get(node, math.inf) < _STUCK * least_pace,
                 agreement=_cosine(each - w, delta, step),
+                is_rescaled=abs(_cosine(each - psi, psi, own_length)) > _ALONG,
             )
             for node, each in models.items()
         }
@@ -81,7 +86,7 @@ class Tracker:
         """The share of the way to a neighbour that counts. A leap is followed by degrees, and a wild one not at all."""
         allowed = seen.distance if is_ahead else min(seen.distance, self._reach[node] + self._factor * seen.usual)
         # Two models of one length are at most twice that length apart.
-        if seen.distance == math.inf or seen.distance > max(allowed, 2 * seen.own_length):
+        if seen.distance == math.inf or seen.distance > max(allowed, 0 if seen.is_rescaled else 2 * seen.own_length):
             return 0
         self._reach[node] = allowed
         return allowed / seen.distance if seen.distance else 1
@@ -119,6 +124,6 @@ def _rounding(own_length: float) -> float:
     return _ROUNDING * own_length or math.ulp(0)
 
 
-def _cosine(way: Tensor, delta: Tensor, step: float) -> float:
-    lengths = length(way) * step
-    return dot(way, delta) / lengths if 0 < lengths < math.inf else 0
+def _cosine(way: Tensor, other: Tensor, others_length: float) -> float:
+    lengths = length(way) * others_length
+    return dot(way, other) / lengths if 0 < lengths < math.inf else 0

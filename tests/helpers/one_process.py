@@ -13,6 +13,7 @@ from difffl.node.data.mnist import FOLDER
 from difffl.node.data.partitions import partition
 
 PIXELS, HIDDEN, CLASSES = 49, 32, 10
+FIRST_WEIGHTS = 0.16
 
 
 @cache
@@ -29,7 +30,7 @@ class Model(torch.nn.Module):
     def __init__(self, seed):
         super().__init__()
         sizes = [PIXELS * HIDDEN, HIDDEN, HIDDEN * CLASSES, CLASSES]
-        numbers = np.random.default_rng(seed).uniform(-0.16, 0.16, sum(sizes)).astype(np.float32)
+        numbers = np.random.default_rng(seed).uniform(-FIRST_WEIGHTS, FIRST_WEIGHTS, sum(sizes)).astype(np.float32)
         self.numbers = torch.nn.Parameter(torch.from_numpy(numbers))
         first, first_bias, second, second_bias = np.split(numbers, np.cumsum(sizes)[:-1])
         self.layers = first.reshape(PIXELS, HIDDEN), first_bias, second.reshape(HIDDEN, CLASSES), second_bias

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import combinations, pairwise
 
+import one_process
 import pytest
 import torch
 from one_process import accuracy
@@ -94,6 +95,22 @@ def test_a_model_that_stands_still_or_noise_that_claims_to_be_work_costs_at_most
     assert accuracy(guarded(BATCHES["small"], liars=["e"], lie=f"{file}:lie")) > clean("small") - 0.01
 
 
+@pytest.mark.parametrize("factor", [-1, 0.5, 1000])
+def test_a_node_that_starts_to_rescale_its_model_in_round_11_costs_at_most_one_point(factor, tmp_path):
+    code = "from dataclasses import replace\nrounds = iter(range(1000))\n"
+    code += f"def lie(true):\n    return true if next(rounds) < 10 else replace(true, psi=true.psi * {factor})\n"
+    (file := tmp_path / "rescaling.py").write_text(code)
+    assert accuracy(guarded(BATCHES["small"], liars=["e"], lie=f"{file}:lie")) > clean("small") - 0.01
+
+
+@pytest.mark.parametrize("first_weights", [1, 0.1])
+def test_a_large_site_with_classes_of_its_own_is_not_left_out(first_weights, monkeypatch):
+    monkeypatch.setattr(one_process, "FIRST_WEIGHTS", first_weights * one_process.FIRST_WEIGHTS)
+    nodes = [size | classes for size, classes in zip(sizes(6000, 60), groups("a", "bcde"), strict=True)]
+    document = network(nodes, ring("abcde"), "diffusion", epochs=5)
+    assert accuracy(guarded(document)) > accuracy(document) - 0.02
+
+
 def at(*places):
     """The first is our own. A place is a parameter, or a parameter and a buffer. All have come from 0."""
     return [
@@ -129,9 +146,9 @@ def test_wild_buffers_are_replaced_by_the_nodes_own():
 
 
 def test_a_neighbour_that_is_far_after_a_cut_is_followed_by_degrees():
-    guard, heard = Guard(factor=3, trainable=1, neighbours="123"), at(101, 101, 101, 121)
+    guard, heard = Guard(factor=3, trainable=2, neighbours="123"), at(*[(101, 0)] * 3, (101, 20))
     guard.load_state_dict(None)
-    assert guard.screen(torch.tensor([100.0]), heard[0], heard)[-1].psi.item() == pytest.approx(101 + 3 * 1)
+    assert guard.screen(torch.tensor([100.0, 0]), heard[0], heard)[-1].psi.tolist() == pytest.approx([101, 3 * 1])
 
 
 def test_a_claimed_sample_count_buys_no_more_than_the_movement_bears_out():

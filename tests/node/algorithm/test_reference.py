@@ -85,7 +85,10 @@ def test_the_correction_agrees_with_the_reference(site, codec):
 
 @pytest.mark.parametrize("codec", ["none", "int4"])
 def test_gradient_tracking_agrees_with_the_reference(site, codec):
-    check(site, TRACKING | {"strategy_arguments": {"rho": 0.95}}, tracking_reference(codec), METROPOLIS, codec)
+    # With int4, noise of float32's size in the reference itself changes roundings, and moves its result by 2e-4.
+    models, tolerance = tracking_reference(codec), 1e-5 if codec == "none" else 5e-4
+    assert np.abs(tracking_reference("int4")["a"] - tracking_reference("none")["a"]).max() > 5 * tolerance
+    check(site, TRACKING | {"strategy_arguments": {"rho": 0.95}}, models, METROPOLIS, codec, tolerance)
 
 
 def test_fedprox_agrees_with_the_reference(site):
@@ -104,7 +107,7 @@ def test_real_processes_agree_with_the_reference(site, strategy, rule):
     )
 
 
-def check(site, algorithm, models, weights, codec="none"):
+def check(site, algorithm, models, weights, codec="none", tolerance=1e-5):
     site.write(
         {
             "nodes": [{"id": id, "step_size": step_size} for id, step_size in STEP_SIZES.items()],
@@ -118,10 +121,12 @@ def check(site, algorithm, models, weights, codec="none"):
     )
     site.launch()
     for id, expected in models.items():
-        np.testing.assert_allclose(load_file(site / f"run/nodes/{id}/model.safetensors")["weight"], expected, 0, 1e-5)
+        np.testing.assert_allclose(
+            load_file(site / f"run/nodes/{id}/model.safetensors")["weight"], expected, 0, tolerance
+        )
         assert site.metrics(id)[-1]["weights"] == pytest.approx(weights[id], abs=1e-5)
         x, y = arrays(id)
         logits = x @ expected.T
         loss = np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(y)), y])
-        assert site.metrics(id)[-1]["loss"] == pytest.approx(loss, abs=1e-5)
+        assert site.metrics(id)[-1]["loss"] == pytest.approx(loss, abs=tolerance)
         assert site.metrics(id)[-1]["accuracy"] == np.mean(logits.argmax(1) == y)
