@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from jobs import FLOWER, LINE4, launch
 from measuring import CORES, Bench, Failed, Row
-from parts import activities, exchange, memory, overhead, scale, speed, start, ways
+from parts import activities, exchange, memory, overhead, scale, speed, start, tricks, ways
 
 TARGETS = {
     "speed": speed.measure,
@@ -24,7 +24,7 @@ TARGETS = {
     "overhead": overhead.measure,
     "exchange": exchange.measure,
 }
-PARTS = TARGETS | {"ways": ways.measure, "profile": activities.measure}
+PARTS = TARGETS | {"ways": ways.measure, "profile": activities.measure, "tricks": tricks.measure}
 
 
 def machine() -> str:
@@ -44,7 +44,7 @@ def show(*cells: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=PARTS, help="default: all but ways and profile")
+    parser.add_argument("--only", action="append", choices=PARTS, help="default: all but ways, profile and tricks")
     parser.add_argument("--repeats", type=int, default=2, metavar="N", help="of the long runs; short ones get 2N - 1")
     parser.add_argument("--quick", action="store_true", help="tiny sizes and no Flower, to try the harness")
     options = parser.parse_args()

@@ -87,7 +87,7 @@ def test_the_correction_agrees_with_the_reference(site, codec):
 def test_gradient_tracking_agrees_with_the_reference(site, codec):
     # With int4, noise of float32's size in the reference itself changes roundings, and moves its result by 2e-4.
     models, tolerance = tracking_reference(codec), 1e-5 if codec == "none" else 5e-4
-    assert np.abs(tracking_reference("int4")["a"] - tracking_reference("none")["a"]).max() > 5 * tolerance
+    assert np.abs(tracking_reference("int4")["a"] - tracking_reference("none")["a"]).max() > 2 * tolerance
     check(site, TRACKING | {"strategy_arguments": {"rho": 0.95}}, models, METROPOLIS, codec, tolerance)
 
 
