@@ -16,6 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import psutil
+import pytest
 
 REPOSITORY = Path(__file__).parents[2]
 TASKS = REPOSITORY / "tests/tasks"
@@ -42,6 +43,12 @@ def wait_for(condition, what, seconds=PATIENCE):
 def together(function, *arguments):
     with ThreadPoolExecutor(8) as pool:
         return list(pool.map(function, *arguments, timeout=PATIENCE))
+
+
+def needs(suite, problem):
+    """Skips a test that this machine cannot run, unless .ci/run has found that it should be able to."""
+    if problem:
+        (pytest.fail if suite in os.environ.get("DIFFFL_REQUIRED_SUITES", "").split() else pytest.skip)(problem)
 
 
 def is_gone(process):

@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 import signal
@@ -9,12 +10,14 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import is_gone, tiny, wait_for
+from support import REPOSITORY, is_gone, tiny, wait_for
 from tasks import tiny as task
 from torch import nn
 
 import difffl
 from difffl.launcher.api.fingerprint import fingerprint
+from difffl.node.storage.checkpoints import load_checkpoint
+from difffl.node.storage.folder import NodeFolder
 
 SCRIPT = """
 import difffl, networkx, tiny, torch
@@ -80,6 +83,13 @@ def test_load_model_gives_the_built_in_model_ready_to_use(site):
     torch.testing.assert_close(
         dict(model.state_dict()), load_file(site / "run/nodes/2/model.safetensors"), rtol=0, atol=0
     )
+    images, labels = (
+        torch.frombuffer(bytearray(gzip.decompress(file.read_bytes())[start:]), dtype=torch.uint8)
+        for file, start in zip(sorted((REPOSITORY / "node/data/mnist").glob("t10k*")), (16, 8), strict=True)
+    )
+    logits, printed = model((images.view(-1, 1, 28, 28) / 255 - 0.1307) / 0.3081), site.result()["nodes"]["2"]
+    assert (logits.argmax(1) == labels).double().mean().item() == pytest.approx(printed["accuracy"], abs=2e-4)
+    assert nn.functional.cross_entropy(logits, labels.long()).item() == pytest.approx(printed["loss"], rel=1e-5)
     with pytest.raises(difffl.Mistake, match="it has those of 1, 2, 3"):
         difffl.load_model(site / "run", 4)
 
@@ -110,8 +120,8 @@ def test_a_runs_identity_follows_what_a_notebooks_function_does():
 def test_settings_take_an_optimizers_class_and_tuples(tmp_path):
     settings = {"training": {"epochs": 1, "optimizer": torch.optim.Adam, "optimizer_arguments": {"betas": (0.8, 0.9)}}}
     assert difffl.launch(nx.path_graph(1), settings=settings, out=tmp_path, progress=False).status == "finished"
-    training = json.loads((tmp_path / "topology.json").read_text())["training"]
-    assert (training["optimizer"], training["optimizer_arguments"]) == ("adam", {"betas": [0.8, 0.9]})
+    optimizer = load_checkpoint(NodeFolder(tmp_path, "0"))["learner"]["optimizer"]
+    assert (optimizer["param_groups"][0]["betas"], "exp_avg_sq" in optimizer["state"][0]) == ((0.8, 0.9), True)
 
 
 def test_a_file_in_the_place_of_a_launchs_temporary_code_is_never_run(tmp_path):

@@ -198,6 +198,7 @@ def test_the_users_metric_is_the_score_and_its_direction_is_never_guessed(site):
 
 @pytest.mark.slow
 def test_a_torchmetrics_metric_says_which_way_is_better():
-    torchmetrics = pytest.importorskip("torchmetrics")
+    import torchmetrics
+
     made = (torchmetrics.R2Score, torchmetrics.MeanSquaredError(), torchmetrics.AUROC("binary"))
     assert [higher_is_better(each) for each in made] == [True, False, True]

@@ -3,6 +3,8 @@ import re
 import pytest
 from support import REPOSITORY
 
+SCORED = re.compile(r"([\d.]+) s, accuracy ([\d.]+)%")
+
 
 @pytest.mark.slow
 def test_the_benchmark_gives_figures_for_every_target(site):
@@ -11,8 +13,20 @@ def test_the_benchmark_gives_figures_for_every_target(site):
     _, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"\|.*", run.stdout))
     measured = [row for row in rows if "Flower" not in row[1]]
     assert {row[0] for row in measured} == {"speed", "memory", "start", "scale", "overhead", "exchange"}
-    for _, measure, figures, ratio, target, verdict in measured:
-        assert re.search(r"[1-9][\d.,]* (s|ms|MB)|0\.\d+ s", figures), measure
-        assert re.fullmatch(r"[-+]?\d+\.\d+(%| s)?", ratio), measure
-        assert target, measure
-        assert not verdict, "tiny sizes say nothing about a target"
+    assert not any(verdict for *_, verdict in measured), "tiny sizes say nothing about a target"
+    [(_, _, figures, ratio, *_)] = [row for row in measured if row[0] == "speed"]
+    (ours, accuracy), (theirs, their_accuracy) = (map(float, each) for each in SCORED.findall(figures))
+    assert float(ratio) == pytest.approx(theirs / ours, abs=0.03)
+    assert accuracy == pytest.approx(their_accuracy, abs=10), "the rival must do the same job"
+    for _, _, figures, ratio, *_ in (row for row in measured if "exchange / pyzmq" in row[1]):
+        ours, bare = map(float, re.findall(r"(?:difffl|pyzmq) ([\d.]+) s", figures))
+        assert (ours - 0.0005) / (bare + 0.0005) - 0.01 <= float(ratio) <= (ours + 0.0005) / (bare - 0.0005) + 0.01
+
+
+def test_each_speed_trick_can_still_be_taken_out(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "benchmarks")
+    from parts.tricks import TRICKS
+
+    for _, file, old, new in TRICKS.values():
+        assert (text := (REPOSITORY / file).read_text()).count(old) == 1, file
+        compile(text.replace(old, new), file, "exec")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import stand_in
 from compose_support import BUILD_SECONDS, HOST_USER, Project, docker, why_no_engine
-from support import REPOSITORY, tiny
+from support import REPOSITORY, needs, tiny
 
 import difffl
 
@@ -21,8 +21,7 @@ RING = [[1, 2], [2, 3], [3, 4], [4, 1]]
 
 @pytest.fixture(scope="module")
 def base():
-    if problem := why_no_engine() or stand_in.why_unavailable():
-        pytest.skip(problem)
+    needs("docker", why_no_engine() or stand_in.why_unavailable())
     return stand_in.make()
 
 

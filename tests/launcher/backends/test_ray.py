@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 from ray_support import ADDRESS, Cluster, why_no_cluster
-from support import free_port, is_gone, tiny, wait_for
+from support import free_port, is_gone, needs, tiny, wait_for
 
 import difffl
 from difffl.node.config.topology_file import read_topology
@@ -19,8 +19,7 @@ RING = [[1, 2], [2, 3], [3, 4], [4, 1]]
 
 
 def _started():
-    if problem := why_no_cluster():
-        pytest.skip(problem)
+    needs("ray", why_no_cluster())
     cluster = Cluster()
     try:
         cluster.start(*WORKERS)
@@ -142,7 +141,6 @@ def test_no_node_outlives_a_launcher_that_is_killed(site, cluster):
 
 
 def test_a_wrong_address_is_named_before_anything_is_written(site):
-    pytest.importorskip("ray")
     site.write(tiny(2))
     assert "is not HOST:PORT" in site.launch("--ray", "local", status=2).stderr
     address = f"127.0.0.1:{free_port()}"
@@ -151,7 +149,8 @@ def test_a_wrong_address_is_named_before_anything_is_written(site):
 
 
 def test_nodes_are_shared_out_by_cpus_and_a_gpu_node_gets_a_gpu(site):
-    workers = pytest.importorskip("difffl.launcher.backends.ray.workers")
+    from difffl.launcher.backends.ray import workers
+
     small, large = workers.Worker("a", "a", 2, has_gpu=True), workers.Worker("b", "b", 6, has_gpu=False)
     topology = read_topology(site.write(tiny([*range(1, 8), {"id": 8, "device": "cuda"}])))
     placed = workers.place(topology, topology.running, [small, large], Counter())

@@ -1,16 +1,16 @@
 """Large vectors share their memory over time, and never at the same time."""
 
-import weakref
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import zmq
-from support import tiny
+from support import tiny, wait_for
 
-from difffl.node.common import arrays as memory
+from difffl.node.common import arrays
 
-COUNT = memory.LARGE_BYTES // 4
+COUNT = arrays.LARGE_BYTES // 4
 HOLDERS = {
     "a slice of a view": lambda vector: vector.view(np.uint8)[8:][:16],
     "a tensor": lambda vector: torch.from_numpy(vector)[5:10],
@@ -21,32 +21,53 @@ HOLDERS = {
 
 @pytest.fixture(autouse=True)
 def nothing_spare():
-    memory.release_spare()
+    arrays.release_spare()
     yield
-    memory.release_spare()
+    arrays.release_spare()
+
+
+def is_lent_again(mark):
+    """Fresh pages hold zeros."""
+    return bool(arrays.empty_array(COUNT, np.float32)[0] == mark)
 
 
 @pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
-def test_memory_is_not_lent_again_while_any_part_of_it_is_held(hold):
-    vector = memory.empty_array(COUNT, np.float32)
-    address, _held = vector.ctypes.data, hold(vector)
+def test_memory_is_lent_again_only_once_no_part_of_it_is_held(hold):
+    vector = arrays.empty_array(COUNT, np.float32)
+    vector[0], held = 7, hold(vector)
     del vector
-    assert memory.empty_array(COUNT, np.float32).ctypes.data != address
+    others = [arrays.empty_array(COUNT, np.float32) for _ in range(2)]
+    assert [each[0] for each in others] == [0, 0]
+    del held
+    wait_for(lambda: is_lent_again(7), "the memory to serve again", seconds=10)
 
 
-def test_memory_that_was_let_go_serves_again_until_it_is_released():
-    block = weakref.ref(memory.empty_array(COUNT + 100, np.float32).base.obj)
-    assert memory.empty_array(COUNT, np.float32).base.obj is block()
-    memory.release_spare()
-    assert block() is None
+def test_spare_memory_goes_back_to_the_system_when_it_is_released():
+    arrays.empty_array(COUNT, np.float32).fill(7)
+    before = psutil.Process().memory_info().rss
+    arrays.release_spare()
+    assert before - psutil.Process().memory_info().rss > 0.9 * arrays.LARGE_BYTES
+
+
+EAGER = """
+import tiny
+from difffl.node.common import arrays
+from tiny import wide
+
+arrays.LARGE_BYTES = 1000
+
+def schedule(round, rounds):
+    if any(arrays._spare.values()):
+        (tiny.HERE / "reused").touch()
+    return 1.0
+"""
 
 
 @pytest.mark.usefixtures("every_method")
 def test_a_run_ends_with_the_same_bytes_when_every_vector_counts_as_large(site):
-    (site / "eager.py").write_text(
-        "from difffl.node.common import arrays as memory\nfrom tiny import wide\nmemory.LARGE_BYTES = 1000\n"
-    )
+    (site / "eager.py").write_text(EAGER)
     site.write(tiny(4, epochs=10, step_size=0.001))
-    site.launch("--set", "model=eager.py:wide")
+    site.launch("--set", "model=eager.py:wide", "--set", "training.schedule=eager.py:schedule")
+    assert (site / "reused").exists()
     site.launch("--set", "model=tiny.py:wide", out="fresh memory")
     assert site.models() == site.models("fresh memory")

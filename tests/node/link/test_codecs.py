@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 import torch
@@ -30,8 +32,18 @@ def test_the_error_is_at_most_half_a_step_of_the_block(name, worst, numbers):
 
 
 def test_bf16_is_torchs():
-    numbers = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    ties = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8])
+    numbers = torch.cat([ties, torch.randn(1000, generator=torch.Generator().manual_seed(0))])
     assert CODECS["bf16"].pack(numbers.numpy()).tobytes() == numbers.bfloat16().view(torch.uint8).numpy().tobytes()
+
+
+def test_the_bytes_are_those_that_the_protocol_page_describes():
+    numbers = np.zeros(256, np.float32)
+    numbers[[0, 1, 128, 129]] = 14, -4.2, -14, 1.9
+    assert CODECS["int4"].pack(numbers).tobytes() == struct.pack("<f", 2) + bytes([0x97, 0x1E, *[0] * 126])
+    numbers[0] = 254
+    steps = struct.pack("256b", 127, -2, *[0] * 126, -7, 1, *[0] * 126)
+    assert CODECS["int8"].pack(numbers).tobytes() == struct.pack("<f", 2) + steps
 
 
 def rounds(count, layout=LAYOUT):
@@ -68,13 +80,12 @@ def test_the_copy_catches_up_with_a_model_that_stands_still():
     np.testing.assert_allclose(sent.numbers[:700], exact.numbers[:700], atol=1e-6)
 
 
-def test_all_nodes_sample_the_same_coordinates_and_each_round_others():
+def test_the_sample_of_delta_has_one_coordinate_from_each_stretch_and_in_time_all():
     def coordinates(round):
         numbers = np.concatenate([np.zeros(703), np.arange(700)]).astype(np.float32)
         return tuple(as_sent(Snapshot(round, 10, 0.1, numbers), None, LAYOUT, seed=0).numbers[703:])
 
-    assert coordinates(1) == coordinates(1) != coordinates(2)
-    assert len(set(coordinates(1))) == 70
+    assert [each // 10 for each in coordinates(1)] == list(range(70))
     assert {each for round in range(1, 200) for each in coordinates(round)} == set(range(700))
 
 

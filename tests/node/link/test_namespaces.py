@@ -6,12 +6,7 @@ import subprocess
 from functools import partial
 
 import pytest
-from support import enter_namespace, tiny
-
-pytestmark = pytest.mark.skipif(
-    os.name != "posix" or os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("nft")),
-    reason="network namespaces need root, iproute2 and nftables",
-)
+from support import enter_namespace, needs, tiny
 
 
 class Network:
@@ -52,8 +47,7 @@ class Network:
             f"filter add dev eth0 parent 1: u32 match ip dst {self.address(receiver)} flowid 1:1",
         ]:
             done = subprocess.run(["tc", "-n", self._name(sender), *command.split()], capture_output=True, text=True)
-            if done.returncode:
-                pytest.skip(f"cannot limit a link's rate: {done.stderr}")
+            needs("namespaces", done.returncode and f"cannot limit a link's rate: {done.stderr}")
 
     def dropped(self, id):
         words = self._nft(id, "list ruleset").split()
@@ -67,8 +61,8 @@ class Network:
         return f"difffl-test-{os.getpid()}-{id}"
 
     def _add(self, id):
-        if (made := subprocess.run(["ip", "netns", "add", self._name(id)], capture_output=True, text=True)).returncode:
-            pytest.skip(f"cannot make a network namespace: {made.stderr}")
+        made = subprocess.run(["ip", "netns", "add", self._name(id)], capture_output=True, text=True)
+        needs("namespaces", made.returncode and f"cannot make a network namespace: {made.stderr}")
         self.made.append(self._name(id))
         return self._name(id)
 
@@ -78,6 +72,8 @@ class Network:
 
 @pytest.fixture
 def network(site):
+    is_possible = os.name == "posix" and os.geteuid() == 0 and shutil.which("ip") and shutil.which("nft")
+    needs("namespaces", not is_possible and "network namespaces need root, iproute2 and nftables")
     network = Network(site)
     yield network
     for name in network.made:
