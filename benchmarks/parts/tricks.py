@@ -1,4 +1,4 @@
-"""What each speed trick is worth: the time of a job without it, against the time with it.
+"""What each speed trick is worth: the time or the memory of a job without it, against that with it.
 
 A trick is taken out of a copy of the source by replacing one piece of text. The copies run in turns, and the figure is
 the median of the turns' ratios. A trick stays only if it is worth 3%.
@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
-from jobs import FIG1, HERE, LINE4, launch, wired_pair
-from measuring import Bench, Row, Words, spread
+from jobs import FIG1, HERE, LINE4, PATIENT, launch, wired_pair
+from measuring import Bench, Row, Words
 
 _LEAST_GAIN = 1.03
-_MAIN, _SHORT, _CNN, _EXCHANGE = "fig1, 10 epochs", "line4, 1 epoch", "cnn on line4, 4 epochs", "a 100 MB exchange"
+_MAIN, _SHORT, _CNN, _EXCHANGE = "fig1, 10 epochs", "line4, 1 epoch", "cnn on line4, peak memory", "a 100 MB exchange"
 
 TRICKS = {
     "long turns": (_MAIN, "launcher/backends/local/scheduling.py", "_SCHED_SETATTR.get(platform.machine())", "0"),
@@ -26,10 +26,9 @@ TRICKS = {
         "    with suppress(OSError):",
         "    return\n    if 0:",
     ),
-    "mallopt": (_MAIN, "node/runtime/process.py", '"glibc":\n        # By', '"none":\n        # By'),
+    "mallopt": (_CNN, "node/runtime/process.py", '"glibc":\n        # By', '"none":\n        # By'),
     "oneDNN": (_MAIN, "node/learning/kernels.py", "if is_faster and", "if False and"),
     "BLAS sniffing": (_MAIN, "node/algorithm/vectors.py", "if not _HAS_OPENBLAS and", "if"),
-    "transposed cross-entropy": (_MAIN, "node/learning/losses.py", "_MANY_ROWS = 16,", "_MANY_ROWS = 0,"),
     "PlainSGD": (_SHORT, "node/learning/optimizers.py", 'if name == "sgd" and', "if False and"),
     "the report's early start": (
         _SHORT,
@@ -45,27 +44,27 @@ TRICKS = {
 
 def measure(bench: Bench) -> Iterator[Row]:
     whole = _copy(bench, "all")
-    for job, seconds_of in _jobs(bench).items():
+    for job, cost in _jobs(bench).items():
         sources = {name: _copy(bench, name, *patch) for name, (its, *patch) in TRICKS.items() if its == job}
         turns = [
-            {name: seconds_of(["env", f"PYTHONPATH={source}"]) for name, source in ({"": whole} | sources).items()}
+            {name: cost(["env", f"PYTHONPATH={source}"]) for name, source in ({"": whole} | sources).items()}
             for _ in range(bench.short_repeats)
         ]
         for name in sources:
             ratio = median(turn[name] / turn[""] for turn in turns)
-            without, with_it = (spread([turn[each] for turn in turns]) for each in (name, ""))
-            yield Row(
-                f"{name}: {job}", f"{without} without, {with_it} with", f"{ratio:.3f}", "≥ 1.03", ratio >= _LEAST_GAIN
-            )
+            without, with_it = (median(turn[each] for turn in turns) for each in (name, ""))
+            figures = f"{without:.4g} without, {with_it:.4g} with ({'MB' if job == _CNN else 's'})"
+            yield Row(f"{name}: {job}", figures, f"{ratio:.3f}", f"≥ {_LEAST_GAIN}", ratio >= _LEAST_GAIN)
 
 
 def _jobs(bench: Bench) -> dict[str, Callable[[Words], float]]:
     pair = wired_pair(bench, "pair", training={"epochs": 1, "rounds_per_epoch": 8})
     exchange = [sys.executable, HERE / "pairs/peer_pair.py", pair, "100"]
+    cnn = launch(LINE4, "model=cnn", PATIENT, epochs=2)
     return {
         _MAIN: lambda start: bench.run([*start, *launch(FIG1, epochs=10)]).seconds,
         _SHORT: lambda start: bench.run([*start, *launch(LINE4, epochs=1)]).seconds,
-        _CNN: lambda start: bench.run([*start, *launch(LINE4, "model=cnn", epochs=4)]).seconds,
+        _CNN: lambda start: bench.run([*start, *cnn], is_weighed=True).peak / 1e6,
         _EXCHANGE: lambda start: median(json.loads(bench.run([*start, *exchange]).output)["seconds"]),
     }
 

@@ -3,8 +3,10 @@
 import ipaddress
 import json
 import re
+import struct
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -17,7 +19,6 @@ _NOT_IN_FOLDER_NAMES = re.compile(r'[<>:"/\\|?*]')
 _RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\..*)?", re.IGNORECASE)
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)):(?P<port>[0-9]{1,5})")
 _CODE = re.compile(r"(?P<place>.+\.py|\w+(?:\.\w+)*):(?P<name>[^\W\d]\w*(?:\.\w+)*)")
-_Z85 = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
 
 
 class WrongKey(ValueError):
@@ -154,10 +155,10 @@ class Address(NamedTuple):
 
 
 def curve_key(text: str) -> str:
-    """A CURVE key in Z85: eight groups of five characters, each a 32-bit number."""
-    if len(text) == 40 and set(text) <= set(_Z85):
-        digits = [_Z85.index(character) for character in text]
-        if all(digits[start : start + 5] <= [82, 23, 54, 12, 0] for start in range(0, 40, 5)):  # 2³² − 1 in base 85
+    from zmq.utils import z85
+
+    with suppress(KeyError, ValueError, struct.error):
+        if len(z85.decode(text.encode())) == 32:
             return text
     raise ValueError("not a key as `difffl keys` prints it, which has 40 characters")
 

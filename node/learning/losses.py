@@ -14,8 +14,6 @@ from difffl.node.errors import Mistake
 from difffl.node.learning.loss_calls import LossCall, Measure, Scored, first_call
 from difffl.node.learning.outputs import both_described, has_one_for_each, is_whole, prediction
 
-_FEW_CLASSES, _MANY_ROWS = 16, 256
-
 
 def class_axes(logits: Any, labels: Any) -> list[int]:
     """Where the classes can be, going by the shapes: on axis 1 as torch has them, or last as in a sequence model."""
@@ -34,11 +32,7 @@ def cross_entropy(output: Any, target: Any, class_axis: int | None = None) -> Te
                 f"{both_described(logits, target)} leave open which axis holds the classes; have the model put them "
                 'on axis 1, and set training.loss to "torch.nn:CrossEntropyLoss"'
             )
-        logits, target = logits if axis == 1 else logits.movedim(axis, 1), _labels(target)
-        if logits.dim() == 2 and logits.shape[1] < _FEW_CLASSES and len(logits) >= _MANY_ROWS and logits.is_cpu:
-            # torch vectorises along the last axis, and a few classes do not fill a register.
-            logits, target = logits.T[None], target[None]
-        return functional.cross_entropy(logits, target)
+        return functional.cross_entropy(logits if axis == 1 else logits.movedim(axis, 1), _labels(target))
     are_tensors = isinstance(logits, Tensor) and isinstance(target, Tensor)
     if are_tensors and logits.shape == target.shape and logits.dim() > 1 and logits.shape[1] > 1:
         if (target.sum(1) > 1.01).any():

@@ -28,5 +28,6 @@ def test_each_speed_trick_can_still_be_taken_out(monkeypatch):
     from parts.tricks import TRICKS
 
     for _, file, old, new in TRICKS.values():
-        assert (text := (REPOSITORY / file).read_text()).count(old) == 1, file
+        text = (REPOSITORY / file).read_text()
+        assert text.count(old) == 1, file
         compile(text.replace(old, new), file, "exec")

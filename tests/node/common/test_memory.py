@@ -1,6 +1,5 @@
 """Large vectors share their memory over time, and never at the same time."""
 
-
 import numpy as np
 import psutil
 import pytest

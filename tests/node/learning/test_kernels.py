@@ -3,8 +3,6 @@ import torch
 from torch import nn
 
 from difffl.node.learning.kernels import fast_dense_layers
-from difffl.node.learning.loss_calls import IGNORED_LABEL
-from difffl.node.learning.losses import cross_entropy
 
 CPU = torch.device("cpu")
 
@@ -33,21 +31,18 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_model_gives_what_it_gives_without_the_fast_kernel(use):
+FAST = {"plain", "sequences", "no bias"}
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("name", USES)
+def test_the_fast_kernel_takes_only_plain_layers_and_gives_what_torch_gives(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")  # It runs on any CPU.
     torch.manual_seed(0)
     layer, inputs = nn.Linear(300, 200), torch.randn(100, 300)
     with torch.no_grad():
-        expected = use(layer, inputs)
-        with fast_dense_layers(CPU):
-            found = use(layer, inputs)
+        expected = USES[name](layer, inputs)
+        with torch.autograd.profiler.profile() as profile, fast_dense_layers(CPU):
+            found = USES[name](layer, inputs)
     torch.testing.assert_close(found, expected)
-
-
-def test_the_loss_of_many_rows_of_few_classes_is_torchs():
-    torch.manual_seed(0)
-    logits, target = torch.randn(500, 10, requires_grad=True), torch.randint(10, (500,))
-    target[::7] = IGNORED_LABEL
-    found, expected = (loss(logits, target) for loss in (cross_entropy, nn.functional.cross_entropy))
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(torch.autograd.grad(found, logits), torch.autograd.grad(expected, logits))
+    assert any(event.name == "mkldnn::_linear_pointwise" for event in profile.function_events) == (name in FAST)
