@@ -1,4 +1,4 @@
-# One image for every service of docker-compose.yml. docs/containers.md explains the build arguments.
+# One image for every service of docker-compose.yml. docs/reference/containers.md has the build arguments.
 ARG DIFFFL_BASE_IMAGE=python:3.12-slim
 FROM ${DIFFFL_BASE_IMAGE}
 

@@ -1,4 +1,4 @@
-# Written by `difffl compose`. Put changes of your own in an override file. docs/containers.md explains it.
+# Written by `difffl compose`. Put changes of your own in an override file. docs/reference/containers.md explains it.
 x-keeper: &keeper
   image: difffl-${COMPOSE_PROJECT_NAME}
   pull_policy: never

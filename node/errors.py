@@ -12,7 +12,7 @@ class Failure(Exception):
 
 
 class Mistake(Failure):
-    """A file or a command line is wrong."""
+    """A file, a command line, a call or the data is wrong. The message names the cause."""
 
     exit_status = 2
 

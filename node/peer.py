@@ -186,7 +186,7 @@ class Peer:
 
     @property
     def bytes_sent(self) -> dict[str, int]:
-        """The running total on each link."""
+        """The bytes sent so far to each neighbour."""
         return dict(self.bytes_before + Counter(self._io.bytes_sent if self._io else {}))
 
     @property
@@ -217,7 +217,7 @@ class Peer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Call it before opening the peer."""
+        """Restores what `state_dict` returned. Call it before entering the `with` block."""
         self._hooks.expected = state.get("expected_steps", self._hooks.expected)
         self._aggregator.load_state_dict(state)
         self.round, previous = state["round"], state["previous"]

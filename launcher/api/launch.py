@@ -42,7 +42,8 @@ def launch(
 
     `topology` is a file, its contents, or a networkx graph. `model` and `data` replace its `model` and
     `data.source`. `settings` replaces others by dotted key, as in `{"training.epochs": 3}`; wherever a setting names
-    code, the function or class itself will do. `report=False` leaves no report.html in the run folder.
+    code, the function or class itself will do. `out` is the run folder, by default a new one under `runs/`.
+    `progress=False` prints nothing, and `report=False` leaves no report.html in the run folder.
 
     Raises `Mistake` for a wrong setting or wrong data, and `Failure` if a node does not reach the last round.
     """

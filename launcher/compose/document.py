@@ -15,7 +15,7 @@ from difffl.node.config.topology import Topology
 from difffl.node.storage.folder import NODES
 
 HEADING = "# Written by `difffl compose`."
-_ADVICE = "Put changes of your own in an override file. docs/containers.md explains it."
+_ADVICE = "Put changes of your own in an override file. docs/reference/containers.md explains it."
 _PROGRAM = ["python", "-m", "difffl.launcher.compose.services"]
 _USER = "${DIFFFL_UID:-1000}"
 _BUILD_ARGUMENTS = ("DIFFFL_BASE_IMAGE", "DIFFFL_TORCH_INDEX", "DIFFFL_PACKAGE_INDEX")

@@ -50,13 +50,21 @@ class ExperimentFile(Section):
     """An experiment file as it is written."""
 
     format: Format = FORMAT
+    """The version of the file's layout."""
     base: Any
+    """The path of a topology file, relative to this file, or the topology itself."""
     settings: Settings = Field(default_factory=dict)
+    """Changes to the base that hold for every variant."""
     variants: Annotated[dict[str, Settings], Field(min_length=1, max_length=MAX_VARIANTS)]
+    """Each variant's name, with its own changes. A name becomes a folder name, so the rules for an id apply."""
     seeds: Annotated[tuple[Whole, ...], Field(min_length=1, max_length=MAX_SEEDS), BeforeValidator(_seeds)] = (0,)
+    """A list of seeds, or a count, which stands for 0, 1, 2, ..."""
     target: Number | str | None = None
+    """A score to reach, such as the accuracy 0.85, or the name of the variant whose final score is the target."""
     score: Text | None = None
+    """What to compare: `accuracy`, `loss`, or the name of one of `training.metrics`."""
     better: Annotated[str, one_of("higher", "lower")] | None = None
+    """`higher` or `lower`: which way the score improves. It is needed only for a metric that does not say so itself."""
 
     @field_validator("target", mode="plain")
     @classmethod

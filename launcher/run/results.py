@@ -53,17 +53,22 @@ class _Heading(BaseModel):
 
     format: int = FORMAT
     status: Status
+    """The worst of the nodes': `finished`, `degraded`, `interrupted` or `failed`."""
 
 
 class Result(Scores, _Heading):
     """How a run went. Its scores are the plain means over the nodes that got furthest."""
 
     epochs: list[Epoch]
+    """The mean scores after each epoch that was tested."""
     nodes: dict[str, NodeResult]
+    """How each node fared, by its id."""
     folder: Path = Field(exclude=True)
+    """The run folder."""
 
     @property
     def is_complete(self) -> bool:
+        """Whether every node reached the last round."""
         return self.status in ("finished", "degraded")
 
     def with_settled_epochs(self) -> Self:

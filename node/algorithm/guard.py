@@ -1,7 +1,7 @@
 """The guard: a neighbour is judged by how its model moves, against the node itself and its median neighbour.
 
 Distance alone says little, since honest nodes with different data can be far apart. But they get there step by step,
-and at about the pace of the others unless they have more work to do. docs/algorithm.md states the rule.
+and at about the pace of the others unless they have more work to do. docs/explanation/guard.md states the rule.
 """
 
 import math

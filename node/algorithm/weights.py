@@ -23,13 +23,13 @@ class Contribution:
     samples: int
     """D, the size of its training data."""
     step_size: float
-    """μ in this round."""
+    """μ, its step size in this round."""
     psi: Tensor
     """Its model after the local steps: the trainable parameters, then the shared buffers."""
     delta: Tensor
     """What the steps added to the parameters, if it is needed. With a codec, a sample: the same one at every node."""
     vectors: Mapping[str, Tensor] = field(default_factory=dict)
-    """Those that the strategy publishes, by name."""
+    """The further vectors that the strategy publishes, by name."""
 
 
 class WeightRule(Protocol):

@@ -101,17 +101,32 @@ class Algorithm(Section):
     """How a node combines its model with its neighbours'."""
 
     strategy: Annotated[str, code_or_one_of(*STRATEGIES)] = "diffusion"
+    """The training method: `diffusion`, `corrected`, `fedprox`, `consensus`, `individual`, `centralized`, or code that
+    names a subclass of `difffl.Strategy`.
+    """
     strategy_arguments: Arguments | None = None
+    """Keyword arguments for a strategy of your own, or `mu` for `fedprox`."""
     weights: Annotated[str, code_or_one_of("adaptive", "constant", "metropolis")] = "adaptive"
+    """The weight rule: `adaptive`, `constant`, `metropolis`, or code. With `corrected` it is always `metropolis`."""
     weights_arguments: Arguments | None = None
+    """Keyword arguments for a weight rule of your own."""
     gompertz: Annotated[Number, Field(ge=0, le=10**6)] = 5.0
+    """α of the `adaptive` rule: how strongly it favours nodes whose updates agree with the neighbourhood's."""
     epsilon: Annotated[Number, Field(ge=0, le=1)] = 0.5
+    """ε of `consensus`: the neighbours' share of the next model."""
     beta: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    """β of `corrected`: its momentum."""
     rho: Annotated[Number, Field(ge=0, le=1)] | None = None
+    """ρ of `corrected`: the share of the correction that is kept from one round to the next."""
     gamma: Annotated[Number, Field(ge=0, le=1)] | None = None
+    """γ of `corrected`: how fast the correction is learned."""
     guard: Annotated[Annotated[Number, Field(gt=1, le=10**6)] | None, BeforeValidator(_guard_factor)] = None
+    """`true` screens neighbours for bad models, with the factor 3. A number sets the factor: a lower one is stricter.
+    """
     liars: Annotated[Ids, Field(min_length=1)] | None = None
+    """The ids of nodes that publish a false model, to simulate an attack. It needs `lie`."""
     lie: Annotated[str, AfterValidator(_code)] | None = None
+    """Code that turns a liar's true `Contribution` into the one that it publishes."""
 
     @property
     def exchanges(self) -> bool:
@@ -169,21 +184,41 @@ class Training(Section):
     """How a node learns by itself."""
 
     epochs: Count = 30
+    """The length of the run. Raise it to continue a run that has finished."""
     rounds_per_epoch: Count = 6
+    """How many times in an epoch a node exchanges models with its neighbours."""
     batch_size: Count = 10
+    """The samples in one optimizer step."""
     step_size: StepSize = 0.01
+    """The optimizer's learning rate."""
     init: Annotated[str, one_of("shared", "independent")] = "shared"
+    """`shared` starts all nodes from the same model. `independent` gives each node its own first model."""
     local_steps: Count | None = None
+    """The optimizer steps in a round. By default, as many as make an epoch one pass over the node's data."""
     loss: Annotated[str, code_or_one_of("cross_entropy", "mse")] = "cross_entropy"
+    """`cross_entropy`, `mse`, or code."""
     metrics: Annotated[tuple[Annotated[str, code_or_one_of("mae", "rmse")], ...], Field(fail_fast=True)] = ()
+    """Further scores to compute on the test set. Each is `mae`, `rmse`, or code."""
     optimizer: Annotated[Text, AfterValidator(str.lower)] = "sgd"
+    """The name of any class in `torch.optim`."""
     optimizer_arguments: Arguments | None = None
+    """The optimizer's keyword arguments, without `lr`."""
     schedule: Annotated[str, code_or_one_of("constant", "cosine", "linear")] = "constant"
+    """How the step size changes over the run: `constant`, `cosine`, `linear`, or code."""
     test_every: Count = 1
+    """Test after every so many epochs, and after the last."""
     test_batch_size: Count | None = None
+    """The samples in a test batch. By default between `batch_size` and 500: the larger the layers' outputs, the smaller
+    the batch.
+    """
     threads: Annotated[Count, Field(le=1024)] | None = None
+    """torch's threads in each node. By default the cores, or a container's CPU quota, are divided among the nodes on
+    the machine.
+    """
     device: Device = "cpu"
+    """`cpu`, `cuda`, `cuda:N` or `mps`."""
     checkpoint_seconds: Annotated[Number, Field(ge=0)] = 30.0
+    """The time between checkpoints, and so the most work that a power cut can lose."""
 
     @property
     def rounds(self) -> int:
@@ -209,18 +244,35 @@ class Data(Section):
     """Where the samples come from."""
 
     source: Annotated[Text, _SOURCE] = "mnist"
+    """`mnist`, `torchvision:NAME`, the path of an image folder or an .npz file, or code. In a path, `{id}` stands for
+    the node's id.
+    """
     samples: Samples = 600
+    """The size of each node's shard, where one data set is partitioned among the nodes."""
     split: Annotated[str, one_of("iid", "mixed", "classes", "dirichlet")] = "mixed"
+    """How a data set is partitioned: `iid`, `mixed`, `classes` or `dirichlet`."""
     skewed: Ids | None = None
+    """For the split `mixed`: the ids of the nodes that get few classes. By default each does with probability ½."""
     classes_per_node: Count = 2
+    """For the split `classes`: how many classes each node gets."""
     alpha: Annotated[Number, Field(gt=0, le=10**6)] = 0.5
+    """For the split `dirichlet`: the concentration. The smaller it is, the more the nodes differ."""
     root: Text | None = None
+    """Where a torchvision data set is, or is downloaded to. By default `~/.cache/difffl`."""
     labels: Labels | None = None
+    """The classes of the whole network: their names in order, or their count."""
     test: Text | None = None
+    """Where the source is a path: the path of the test set, which may hold `{id}`."""
     test_share: Annotated[Number, Field(gt=0, lt=1)] = 0.2
+    """Where the source is a path and there is no test set: the share of the samples to hold out as one."""
     image_size: Annotated[Count, Field(le=4096)] | None = None
+    """The side, in pixels, of the square to which images are scaled. By default 64, except that a torchvision data set
+    whose images all have one size keeps it.
+    """
     workers: Annotated[Whole, Field(ge=0, le=256)] = 0
+    """The DataLoader processes of each node."""
     check_scales: bool = True
+    """`false` lets sites train together although their inputs are on very different scales."""
 
     @property
     def is_files(self) -> bool:
@@ -270,6 +322,10 @@ class Link(Section):
     """How models travel, and how long a node waits."""
 
     codec: Annotated[str, one_of("none", "bf16", "int8", "int4")] = "none"
+    """How models are compressed on the wire: `none`, `bf16`, `int8` or `int4`."""
     timeout: Seconds = 30.0
+    """The seconds of silence after which a neighbour is left out."""
     join_timeout: Seconds = 600.0
+    """The seconds to wait for neighbours at the start, or after losing them all."""
     deadline: Seconds = 3600.0
+    """The seconds that a neighbour may work on one round before the node goes on without it."""

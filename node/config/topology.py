@@ -1,4 +1,4 @@
-"""A topology file as a whole: its nodes, its graph and its sections. docs/topology.md explains every key."""
+"""A topology file as a whole: its nodes, its graph and its sections. docs/reference/settings.md lists the keys."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -60,36 +60,51 @@ class Member(Section):
     """Someone who may hold a key: a watcher or a node."""
 
     id: NodeId
+    """A whole number or a name."""
     public_key: PublicKey | None = None
+    """The public half of its key, which `difffl keys` enters. It is needed only on separate devices."""
 
 
 class Node(Member):
     """One site, and the settings that it has for itself."""
 
     address: HostAndPort | None = None
+    """`host:port`, where the others reach it. It is needed only on separate devices."""
     watch_port: Annotated[Whole, Field(ge=1, lt=2**16)] | None = None
+    """Where watchers reach it. By default its port plus 1000, or minus 1000 if its port is above 64535."""
     classes: Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Field(min_length=1, fail_fast=True)] | None = None
+    """Where one data set is partitioned: the classes that its shard is drawn from, whatever `data.split` says."""
     samples: Samples | None = None
+    """Where one data set is partitioned: the size of its shard, in place of `data.samples`."""
     step_size: StepSize | None = None
+    """Its own learning rate, in place of `training.step_size`."""
     device: Device | None = None
+    """Its own device, in place of `training.device`."""
     data: Text | None = None
+    """The path of its own data, in place of a `data.source` that holds `{id}`."""
 
 
 class Topology(Section):
     """A whole run. Every node reads the same one."""
 
     format: Format = FORMAT
+    """The version of the file's layout."""
     nodes: Annotated[tuple[Annotated[Node, _BARE_ID], ...], Field(min_length=1, max_length=MAX_NODES, fail_fast=True)]
+    """The nodes. Each is an id, or an object with the keys of a node."""
     edges: Annotated[tuple[Edge, ...], Field(max_length=MAX_EDGES, fail_fast=True)]
+    """The links between neighbours, as pairs of ids. They have no direction, and must connect all the nodes."""
     algorithm: Algorithm = Algorithm()
     training: Training = Training()
     model: Annotated[str, code_or_one_of("mlp", "cnn", also=(torchvision_name,), like='"torchvision:resnet18", ')] = (
         "mlp"
     )
+    """`mlp`, `cnn`, `torchvision:NAME`, or code that returns a `torch.nn.Module`."""
     data: Data = Data()
     link: Link = Link()
     watchers: Annotated[tuple[Annotated[Member, _BARE_ID], ...], Field(max_length=MAX_NODES, fail_fast=True)] = ()
+    """Who may use `difffl watch`. Each is an id, or an object with `id` and `public_key`."""
     seed: Whole = 0
+    """Decides the shards, the first model and the order of the batches."""
 
     _file: Path = PrivateAttr(Path("topology.json"))
     _folder: Path = PrivateAttr(default_factory=Path.cwd)

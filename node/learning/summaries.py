@@ -14,8 +14,11 @@ class Scores(BaseModel):
     """How a model did on a test set."""
 
     accuracy: float | None = None
+    """From 0 to 1. None where there is none, as in a regression."""
     loss: float | None = None
+    """The loss on the test set."""
     metrics: dict[str, float | None] = {}
+    """The scores that `training.metrics` asks for, by name."""
 
     def named(self) -> dict[str, float]:
         """The scores that there are, the one to show first."""

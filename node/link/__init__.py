@@ -1,1 +1,1 @@
-"""How snapshots travel between neighbours. docs/protocol.md is the specification."""
+"""How snapshots travel between neighbours. docs/reference/protocol.md is the specification."""

@@ -1,1 +1,1 @@
-"""What a node keeps on disk. docs/runs.md gives the formats."""
+"""What a node keeps on disk. docs/reference/run-folder.md gives the formats."""

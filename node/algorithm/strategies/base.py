@@ -26,7 +26,7 @@ class Update:
     steps: int
     """How many there were."""
     step_size: float
-    """Their μ."""
+    """Their step size, μ."""
 
 
 class Strategy:

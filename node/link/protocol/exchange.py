@@ -1,7 +1,7 @@
 """The exchange as a state machine: events and the time go in, messages and outcomes come out.
 
 It assumes that each connection delivers in order until it breaks, that a new connection shows as a new
-subscription, and that neighbours do not lie. docs/protocol.md gives the rules and their reasons.
+subscription, and that neighbours do not lie. docs/reference/protocol.md gives the rules and their reasons.
 """
 
 from collections.abc import Iterator, Sequence

@@ -150,7 +150,7 @@ def test_each_bad_message_counts_at_once_as_a_missed_round_and_never_reaches_the
 
 @pytest.mark.slow
 def test_a_revoked_key_is_shut_out_and_the_run_continues_without_it_or_with_a_new_one(site, context):
-    """The steps of docs/security.md."""
+    """The steps of docs/how-to/revoke-a-key.md."""
     site.wire(tiny(3, [[1, 2], [1, 3]], epochs=1))
     for node in [site.node(id) for id in (1, 2, 3)]:
         node.wait()
