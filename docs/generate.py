@@ -155,7 +155,7 @@ def _class_members(name: str) -> Iterator[str]:
 
 
 def _attribute(member: Any) -> str:
-    kind = str(member.annotation or "").replace(" | ", "` or `")
+    kind = re.sub(r"(\w+) \| None", r"Optional[\1]", str(member.annotation or ""))  # A `|` would end the cell.
     return f"{f'`{kind}`. ' if kind else ''}{_one_line(_description(member))}"
 
 
@@ -165,7 +165,8 @@ def _signature(name: str, function: griffe.Function) -> str:
         if each.kind is griffe.ParameterKind.keyword_only and "*" not in parts:
             parts.append("*")
         if each.name not in _INTERNAL_PARAMETERS:
-            parts.append(f"{each.name}: {each.annotation}" + (f" = {each.default}" if each.default else ""))
+            default = each.default and vars(import_module(function.module.name)).get(str(each.default), each.default)
+            parts.append(f"{each.name}: {each.annotation}" + (f" = {default}" if each.default else ""))
     if len(line := f"{name}({', '.join(parts)}) -> {function.returns}") <= 88:
         return line
     return "\n".join([f"{name}(", *(f"    {part}," for part in parts), f") -> {function.returns}"])
