@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 FLOWER := .venv/flower
 
-.PHONY: run test test-slow lint benchmark
+.PHONY: run test test-slow lint docs benchmark
 
 run: $(READY)
 	$(BIN)/difffl-launch topologies/fig1.json
@@ -19,6 +19,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mypy docs/generate.py
+	$(BIN)/mkdocs build --strict
 
 benchmark: $(READY) $(FLOWER)/ready
 	$(BIN)/python benchmarks/run.py $(ARGS)
