@@ -96,7 +96,7 @@ def _limits(schema: dict[str, Any]) -> str:
 
 
 def commands() -> str:
-    named = {"difffl-launch": launch, "difffl-node": node}
+    named: dict[str, click.Command] = {"difffl-launch": launch, "difffl-node": node}
     named |= {f"difffl {name}": command for name, command in tools.commands.items()}
     return "\n\n".join(part for name, command in named.items() for part in _command(name, command))
 

@@ -71,7 +71,7 @@ def shape(text):
 
 
 def follow(site, tutorial):
-    """Saves the page's files, runs its commands, and compares what they print with what it shows. Returns the results."""
+    """Saves the page's files, runs its commands, and checks the output that it shows. Returns each run's result."""
     shutil.rmtree(site.folder)
     site.folder.mkdir()
     environment = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "DIFFFL_NO_REPORT": ""}
@@ -110,6 +110,5 @@ def test_ones_own_model_and_data_through_to_a_prediction(site):
 @pytest.mark.slow
 def test_writing_a_strategy(site):
     accuracy = {name: result["accuracy"] for name, result in follow(site, "strategy.md").items()}
-    print(accuracy)
     assert accuracy["median"] > max(0.7, accuracy["mean"] + 0.3)
     assert accuracy["momentum"] > accuracy["plain"] + 0.02
