@@ -19,10 +19,10 @@ _LEAST_GAIN = 1.03
 _MAIN, _SHORT, _CNN, _EXCHANGE = "fig1, 10 epochs", "line4, 1 epoch", "cnn on line4, peak memory", "a 100 MB exchange"
 
 TRICKS = {
-    "long turns": (_MAIN, "launcher/backends/local/scheduling.py", "_SCHED_SETATTR.get(platform.machine())", "0"),
+    "long turns": (_MAIN, "launcher/backends/local/child.py", "_SCHED_SETATTR.get(platform.machine())", "0"),
     "SCHED_BATCH": (
         _MAIN,
-        "launcher/backends/local/scheduling.py",
+        "launcher/backends/local/child.py",
         "    with suppress(OSError):",
         "    return\n    if 0:",
     ),

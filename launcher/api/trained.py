@@ -9,9 +9,15 @@ import torch
 from torch import nn
 
 from difffl.node.common.seeds import random_state, restore_random_state
-from difffl.node.config.code import GIVEN_PREFIX, code_digest, code_file, named_code
+from difffl.node.config.code import (
+    GIVEN_PREFIX,
+    code_digest,
+    code_file,
+    is_library,
+    keeping_the_callers_modules,
+    named_code,
+)
 from difffl.node.config.identity import stored_code
-from difffl.node.config.modules import is_library, keeping_the_callers_modules
 from difffl.node.config.topology import Topology
 from difffl.node.config.topology_file import parse_topology, read_stored_topology
 from difffl.node.errors import Mistake, listing

@@ -1,9 +1,13 @@
 """The Compose file of a topology."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import yaml
 
@@ -12,6 +16,7 @@ from difffl.launcher.compose.mounts import Mounts, literal, writable
 from difffl.launcher.compose.places import CONTROL, OUT, default_run, key_folder, service_name
 from difffl.node.config.code import code_file, named_code
 from difffl.node.config.topology import Topology
+from difffl.node.errors import Mistake
 from difffl.node.storage.folder import NODES
 
 HEADING = "# Written by `difffl compose`."
@@ -139,3 +144,25 @@ class _Dumper(yaml.SafeDumper):
             if isinstance(value, yaml.SequenceNode):
                 value.flow_style = key.value != "volumes"
         return node
+
+
+def find_source(given: str | None) -> Path | str:
+    """A folder with the Dockerfile, or a Git URL."""
+    if given and ("://" in given or given.startswith("git@")):
+        return given
+    if given:
+        if not _is_source(Path(given)):
+            raise Mistake(f"--source: {given} is not a clone of difffl")
+        return Path(given).resolve()
+    if _is_source(checkout := Path(__file__).resolve().parents[2]):
+        return checkout
+    # pip notes where a package came from, unless that was an index.
+    origin = json.loads(distribution("difffl").read_text("direct_url.json") or "{}")
+    url = urlsplit(origin.get("url", ""))
+    if url.scheme == "file" and _is_source(clone := Path(url2pathname(url.path))):
+        return clone.resolve()
+    raise Mistake("the image is built from difffl's source; name a clone of it, or its Git URL, with --source")
+
+
+def _is_source(folder: Path) -> bool:
+    return (folder / "Dockerfile").is_file() and (folder / "src/difffl").is_dir()

@@ -1,17 +1,44 @@
 """What an experiment's run folders add up to."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from functools import cache
+from statistics import fmean, stdev
 from typing import NamedTuple
 
-from difffl.launcher.experiment.estimates import Estimate, estimate
+import mpmath
+
 from difffl.launcher.experiment.plan import Experiment, Trial
 from difffl.launcher.experiment.running import has_diverged, honest_result
 from difffl.launcher.run.results import Result, gather
 from difffl.node.config.code import forgetting_own_modules, load_code, named_code
 from difffl.node.config.values import shown
 from difffl.node.errors import Mistake, listing, suggestion
+
+
+class Estimate(NamedTuple):
+    """A mean over seeds."""
+
+    mean: float
+    margin: float | None
+    """Half the interval's width. One seed gives none."""
+
+
+def estimate(values: Sequence[float]) -> Estimate:
+    count = len(values)
+    return Estimate(fmean(values), students_t(count - 1) * stdev(values) / math.sqrt(count) if count > 1 else None)
+
+
+@cache
+def students_t(freedom: int) -> float:
+    """The value that |t| exceeds one time in twenty."""
+
+    def excess(t: float) -> float:
+        return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True) - 0.05)
+
+    return float(mpmath.findroot(excess, (1.9, 13), solver="bisect", tol=1e-9, verify=False))
+
 
 _DIRECTIONS = {"accuracy": 1, "rmse": -1, "mae": -1, "loss": -1}
 """1 where higher is better."""

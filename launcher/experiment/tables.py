@@ -3,12 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from difffl.launcher.experiment.estimates import Estimate
 from difffl.launcher.experiment.plan import Experiment
-from difffl.launcher.experiment.summary import Point, Summary, Variant
+from difffl.launcher.experiment.summary import Estimate, Point, Summary, Variant
 from difffl.launcher.report.figures import size
-from difffl.launcher.report.page import Table
-from difffl.launcher.report.sheets import Cell, Sheet
+from difffl.launcher.report.page import Cell, Sheet, Table
 from difffl.node.config.values import shown
 from difffl.node.learning.summaries import score_text
 

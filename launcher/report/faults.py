@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from difffl.launcher.report.page import Part, Section, Table
+from difffl.launcher.report.page import Part, Section, Sheet, Table
 from difffl.launcher.report.runs import RunHistory, counted
-from difffl.launcher.report.sheets import Sheet
 from difffl.launcher.run.results import NodeHistory
 from difffl.node.errors import listing
 

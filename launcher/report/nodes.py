@@ -13,9 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from difffl.launcher.report.figures import COLOURS, PALE, add_colour_bar, add_legend, legible, new_figure, plain, size
-from difffl.launcher.report.page import Chart, Part, Section, Table
+from difffl.launcher.report.page import Cell, Chart, Part, Section, Sheet, Table
 from difffl.launcher.report.runs import RunHistory, score_of
-from difffl.launcher.report.sheets import Cell, Sheet
 from difffl.node.learning.summaries import score_text
 
 _ACTIVITIES = {"training": "training", "exchanging": "waiting", "testing": "testing", "saving": "saving"}

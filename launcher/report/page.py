@@ -1,7 +1,8 @@
-"""A page of sections, as plain values, and as one HTML file that needs no other."""
+"""A page of sections as plain values, as one HTML file that needs no other, and its numbers as CSV files."""
 
+import csv
 from base64 import b64encode
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -9,7 +10,33 @@ from typing import TYPE_CHECKING
 
 from jinja2 import Environment, StrictUndefined
 
-from difffl.launcher.report.sheets import Sheet
+Cell = str | float | None
+
+_STARTS_A_FORMULA = ("=", "+", "-", "@")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Numbers to be saved as a CSV file."""
+
+    name: str
+    """The stem of its file."""
+    columns: Sequence[str]
+    rows: Iterable[Sequence[Cell]]
+    """Read once."""
+
+
+def write_csv(file: Path, sheet: Sheet) -> None:
+    """Text is quoted and numbers are not. Excel takes a file for UTF-8 only if it has a byte-order mark."""
+    with file.open("w", encoding="utf-8-sig", errors="replace", newline="") as opened:
+        writer = csv.writer(opened, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(map(_inert, sheet.columns))
+        writer.writerows(map(_inert, row) for row in sheet.rows)
+
+
+def _inert(cell: Cell) -> Cell:
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_STARTS_A_FORMULA) else cell
+
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,8 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from difffl.launcher.report.figures import render
-from difffl.launcher.report.page import SIGNATURE, Chart, Section, page_html
-from difffl.launcher.report.sheets import Sheet, write_csv
+from difffl.launcher.report.page import SIGNATURE, Chart, Section, Sheet, page_html, write_csv
 from difffl.node.common.files import replacing, writing
 from difffl.node.errors import Mistake
 from difffl.node.runtime.process import cores

@@ -9,9 +9,8 @@ import numpy as np
 
 from difffl.launcher.report.curves import Band, Curve, Scale, draw_curves
 from difffl.launcher.report.figures import legible, percent, plain, size
-from difffl.launcher.report.page import Chart, Part, Section
+from difffl.launcher.report.page import Cell, Chart, Part, Section, Sheet
 from difffl.launcher.report.runs import RunHistory, score_of
-from difffl.launcher.report.sheets import Cell, Sheet
 from difffl.node.errors import listing
 
 _FEWEST_FOR_QUARTILES = 8

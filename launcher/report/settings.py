@@ -4,9 +4,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from difffl.launcher.report.page import Section, Table
+from difffl.launcher.report.page import Section, Sheet, Table
 from difffl.launcher.report.runs import RunHistory, counted
-from difffl.launcher.report.sheets import Sheet
 from difffl.node.config.code import digest
 from difffl.node.config.identity import nodes_own, stored_code
 

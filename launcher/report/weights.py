@@ -11,9 +11,8 @@ from matplotlib.figure import Figure
 from difffl.launcher.report.curves import Band, Curve, Scale, draw_curves
 from difffl.launcher.report.figures import COLOURS, PALE, WIDTH, new_figure
 from difffl.launcher.report.nodes import node_labels
-from difffl.launcher.report.page import Chart, Part, Section
+from difffl.launcher.report.page import Chart, Part, Section, Sheet
 from difffl.launcher.report.runs import RunHistory
-from difffl.launcher.report.sheets import Sheet
 from difffl.launcher.run.results import NodeHistory
 
 _MOST_PANELS = 20

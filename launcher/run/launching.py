@@ -10,8 +10,7 @@ from statistics import fmean
 import click
 
 from difffl.launcher.backends.base import SLOW_START_SECONDS, TURN_SECONDS, Backend, Run
-from difffl.launcher.run.display import ProgressDisplay, show_result
-from difffl.launcher.run.following import Follower
+from difffl.launcher.run.display import Follower, ProgressDisplay, show_result
 from difffl.launcher.run.results import Result, gather
 from difffl.node.common.files import is_json, remove_drafts, writing
 from difffl.node.config.identity import run_identity

@@ -1,24 +1,31 @@
 """What `difffl check` finds out: about the whole file, and about one node before its real run."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import networkx as nx
+import zmq
 from rich import filesize
 from torch import nn
 
 from difffl.launcher.backends.local.preload import preload
 from difffl.launcher.tools.graphs import graph_of
-from difffl.launcher.tools.probing import probe_links
 from difffl.node.aggregation.building import build_aggregator, build_method
 from difffl.node.aggregation.shared_state import SharedState
+from difffl.node.config.identity import Identity
 from difffl.node.config.topology import Topology
 from difffl.node.errors import Failure, listing
 from difffl.node.learning.dry_run import build_task
 from difffl.node.learning.learner import Learner
 from difffl.node.learning.models import build_model, is_sized_from_data
+from difffl.node.link.protocol.frames import Frame, Garbled, decode
+from difffl.node.link.protocol.messages import Hello
 from difffl.node.link.protocol.profile import DataProfile
+from difffl.node.link.zmq.dialler import DialContext, Dialler
+from difffl.node.link.zmq.publisher import open_xpub
+from difffl.node.link.zmq.sockets import Authenticator, new_context, poll
 from difffl.node.link.zmq.transport import TcpTransport
 from difffl.node.peer import handshake
 
@@ -101,3 +108,54 @@ def _traffic(topology: Topology, model: nn.Module) -> Facts:
         return
     each, busiest, total = (filesize.decimal(size * links) for links in (1, max(degrees), sum(degrees)))
     yield "traffic", f"{total} a round: {each} each way on a link, {busiest} from the busiest node"
+
+
+Refusal = Callable[[Hello], str]
+
+_PATIENCE_SECONDS = 5.0
+_TRIES = 3
+"""A name may have several addresses, of which only one answers."""
+
+
+def probe_links(
+    topology: Topology, id: str, transport: TcpTransport, handshake: Identity, profile: DataProfile
+) -> dict[str, str | None]:
+    """What is wrong with the link to each neighbour, if anything. Fails if the node cannot listen."""
+    neighbours = topology.neighbours(id)
+    context, poller = new_context(len(neighbours)), zmq.Poller()
+    try:
+        authenticator, listener = Authenticator(context, {}), open_xpub(context, high_water_mark=1)
+        transport.listen(listener, topology.node(id))
+        listener.close(linger=0)
+        authenticator.socket.close(linger=0)
+        shared = DialContext(context, poller, transport, id, _PATIENCE_SECONDS)
+        diallers = {node: Dialler(shared, topology.node(node)) for node in neighbours}
+        return _first_answers(diallers, poller, lambda hello: hello.refusal(handshake, profile))
+    finally:
+        context.destroy(linger=0)
+
+
+def _first_answers(diallers: dict[str, Dialler], poller: zmq.Poller, refusal: Refusal) -> dict[str, str | None]:
+    found: dict[str, str | None] = dict.fromkeys(diallers, "no answer")
+    tries_left = dict.fromkeys(diallers, _TRIES)
+    give_up_at = time.monotonic() + 2.5 * _PATIENCE_SECONDS
+    while any(tries_left.values()) and (now := time.monotonic()) < give_up_at:
+        ready = poll(poller, 0.05)
+        for node, dialler in diallers.items():
+            if not tries_left[node]:
+                continue
+            if frames := next(dialler.messages(now), None):
+                found[node], tries_left[node] = _judge(frames, refusal), 0
+            elif trouble := dialler.tend(ready, now):
+                found[node], tries_left[node] = trouble.why, tries_left[node] - 1
+            if not tries_left[node]:
+                dialler.close()
+    return found
+
+
+def _judge(frames: list[Frame], refusal: Refusal) -> str | None:
+    try:
+        hello = decode(frames).hello
+    except Garbled as error:
+        return f"it sent {error}"
+    return refusal(hello) or None if hello else "it sent no hello"

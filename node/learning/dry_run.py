@@ -11,7 +11,6 @@ from torch import Tensor
 from difffl.node.config.sections import MAX_LABELS
 from difffl.node.config.topology import Topology
 from difffl.node.data.batches import Batch, Batches
-from difffl.node.data.class_names import class_names
 from difffl.node.data.pixels import has_channels_last
 from difffl.node.data.sources import Source
 from difffl.node.errors import Mistake
@@ -26,7 +25,7 @@ from difffl.node.learning.optimizers import schedule
 from difffl.node.learning.outputs import Joiner, described, prediction
 from difffl.node.learning.probes import Broadcast, caller, explained, find_class_axis, measuring, sample_sizes
 from difffl.node.learning.summaries import Sizing
-from difffl.node.learning.survey import Survey, survey
+from difffl.node.learning.survey import Survey, class_names, survey
 from difffl.node.learning.task import Predictor, Task, is_finite, refuse_not_finite
 
 

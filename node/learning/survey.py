@@ -1,4 +1,4 @@
-"""One look through a data set before the first round: its labels, its scale, and values that are not finite."""
+"""One look through a data set before the first round: its classes, its scale, and values that are not finite."""
 
 import math
 import time
@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from difffl.node.config.sections import MAX_LABELS
+from difffl.node.config.sections import MAX_LABELS, label_key
 from difffl.node.data.batches import Batch, Batches
-from difffl.node.data.pool import LazySamples
+from difffl.node.data.pool import LazySamples, Samples
+from difffl.node.errors import Mistake, listing
 from difffl.node.learning.loss_calls import IGNORED_LABEL
 from difffl.node.learning.outputs import is_whole, tensors_in
 from difffl.node.learning.task import is_finite
@@ -81,3 +82,28 @@ def _stretches(batches: Batches) -> Iterator[tuple[int, Batch]]:
             yield len(inputs), (inputs, targets)
     else:
         yield from batches.once(_SAMPLES_AT_ONCE)
+
+
+def class_names(*data_sets: Samples) -> tuple[str, ...] | None:
+    """Refuses data sets in which one label means different classes."""
+    lists = sorted((names for each in data_sets for names in _lists(each)), key=len, reverse=True)
+    for names in lists:
+        if names != lists[0][: len(names)]:
+            both = f"[{listing(lists[0])}] and [{listing(names)}]"
+            raise Mistake(f"the data sets list different classes, {both}, so one label means two things")
+    return lists[0] if lists else None
+
+
+def _lists(samples: Samples) -> list[tuple[str, ...]]:
+    if isinstance(samples, Subset):
+        return _lists(samples.dataset)
+    if isinstance(samples, ConcatDataset):
+        return [names for each in samples.datasets for names in _lists(each)]
+    names = getattr(samples, "classes", None)
+    if not isinstance(names, list | tuple) or not names or not all(isinstance(each, str) for each in names):
+        return []
+    if (relabel := getattr(samples, "target_transform", None)) and any(
+        isinstance(label := relabel(at), int) and label != at for at in range(len(names))
+    ):
+        return []  # The user has put the labels in an order of their own.
+    return [tuple(map(label_key, names))]

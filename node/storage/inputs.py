@@ -7,9 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from difffl.node.common.files import read_json
-from difffl.node.config.code import GIVEN_PREFIX, code_digest, code_file, import_folders, named_code
+from difffl.node.config.code import (
+    GIVEN_PREFIX,
+    code_digest,
+    code_file,
+    import_folders,
+    import_path,
+    is_library,
+    named_code,
+    own_modules,
+)
 from difffl.node.config.identity import Identity
-from difffl.node.config.modules import import_path, is_library, own_modules
 from difffl.node.config.topology import Topology
 from difffl.node.config.values import torchvision_name
 from difffl.node.storage.contents import contents_of

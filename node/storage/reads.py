@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from difffl.node.config.modules import is_library
+from difffl.node.config.code import is_library
 
 _FILES_OF_A_KIND = 20
 """With more than these read from one folder, all of their kind in it count."""

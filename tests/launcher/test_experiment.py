@@ -6,9 +6,8 @@ import pytest
 from support import REPOSITORY, tiny
 
 from difffl import Mistake
-from difffl.launcher.experiment.estimates import students_t
 from difffl.launcher.experiment.plan import read_experiment
-from difffl.launcher.experiment.summary import higher_is_better, summarise
+from difffl.launcher.experiment.summary import higher_is_better, students_t, summarise
 
 TWO = {"together": {}, "alone": {"algorithm": {"strategy": "individual"}}}
 
