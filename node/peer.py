@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -212,7 +213,7 @@ class Peer:
             "round": self.round,
             "expected_steps": self._hooks.expected,
             "previous": previous and vars(previous) | {"numbers": torch.from_numpy(previous.numbers), "change": None},
-            "attendance": self.attendance.state_dict(),
+            "attendance": asdict(self.attendance),
             "bytes_sent": self.bytes_sent,
         }
 

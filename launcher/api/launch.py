@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from difffl.launcher.api.fingerprint import fingerprint
-from difffl.launcher.api.objects import used_objects
+from difffl.launcher.api.given_code import fingerprint, used_objects
 from difffl.launcher.backends.local.worker import WorkerBackend
 from difffl.launcher.report.background import reporting
 from difffl.launcher.run.launching import launch_run

@@ -29,10 +29,9 @@ def check(file: Path, typed_id: str | None, key: Path | None, bind: str | None, 
     topology = topology_of(file, assignments)
     id = None if typed_id is None else topology.find(typed_id)
     log_to_stderr()
-    from difffl.launcher.tools.checking import DryRun, graph_facts, model_facts
+    from difffl.launcher.tools.checking import graph_facts, model_facts, node_facts
 
-    dry_run = DryRun(topology, id, key, bind) if id else None
-    for facts in (graph_facts(topology), dry_run.facts() if dry_run else model_facts(topology)):
+    for facts in (graph_facts(topology), node_facts(topology, id, key, bind) if id else model_facts(topology)):
         for name, text in facts:
             click.echo(f"{name:<11} {text}")
 

@@ -1,5 +1,6 @@
 """What a report holds, and in what order."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,12 +9,13 @@ from difffl.launcher.report.figures import size
 from difffl.launcher.report.finding import find_runs
 from difffl.launcher.report.graph import graph_section
 from difffl.launcher.report.nodes import classes_section, nodes_section, time_section
-from difffl.launcher.report.page import Facts, Section, Table
+from difffl.launcher.report.page import Facts, Section, Sheet, Table
 from difffl.launcher.report.publishing import publish
 from difffl.launcher.report.runs import RunHistory, counted
 from difffl.launcher.report.scores import score_sections, spreads
-from difffl.launcher.report.settings import settings_section
 from difffl.launcher.report.weights import weights_section
+from difffl.node.config.code import digest
+from difffl.node.config.identity import nodes_own, stored_code
 from difffl.node.learning.summaries import score_text
 from difffl.node.runtime.process import long_lived
 
@@ -84,3 +86,53 @@ def _method(run: RunHistory) -> str:
     split = f", split {topology.data.split}" if topology.data.is_partitioned else ""
     source = topology.data.source if topology.data.is_files else Path(topology.data.source).name
     return f"{method}. Model {Path(topology.model).name}; data {source}{split}; seed {topology.seed}."
+
+
+def settings_section(runs: Sequence[RunHistory]) -> Section:
+    settings = [_settings(run) for run in runs]
+    # A digest is added only where it is all that tells two graphs apart.
+    graphs = [_graph_digest(run) for run in runs]
+    if len(set(graphs)) > len({each["graph"] for each in settings}):
+        for each, graph in zip(settings, graphs, strict=True):
+            each["graph"] += f" ({graph[:7]})"
+    keys = dict.fromkeys(key for each in settings for key in each)
+    rows = [[key, *(each.get(key, "unset") for each in settings)] for key in keys]
+    if len(runs) == 1:
+        return Section("Settings", [Table(["setting", "value"], rows)], is_folded=True)
+    columns = ["setting", *(run.name for run in runs)]
+    differing = [row for row in rows if len(set(row[1:])) > 1]
+    shared = Table(["setting", "value"], [row[:2] for row in rows if len(set(row[1:])) == 1])
+    return Section(
+        "Settings that differ",
+        [
+            Table(columns, differing) if differing else "None do.",
+            Sheet("settings", columns, rows),
+            Section("Settings in common", [shared], is_folded=True),
+        ],
+    )
+
+
+def _graph_digest(run: RunHistory) -> str:
+    return digest(json.dumps(run.topology.adjacency).encode())
+
+
+def _settings(run: RunHistory) -> dict[str, str]:
+    topology = run.topology
+    values: dict[str, object] = {}
+    for name, section in topology.document().items():
+        if isinstance(section, dict):
+            values |= {f"{name}.{key}": value for key, value in section.items()}
+        elif not isinstance(section, list) and name != "format":
+            values[name] = section
+    values["training.epochs"] = run.epochs
+    values |= nodes_own(topology)
+    texts = {"graph": f"{counted(len(topology.nodes), 'node')}, {counted(run.links, 'link')}"}
+    texts |= {
+        key: each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for key, each in values.items()
+    }
+    # Two runs may name the same file, with other code in it.
+    identity = next((node.record.identity for node in run.nodes.values() if node.record), {})
+    for key, value in identity.items():
+        if file_digest := stored_code(identity, key)[1]:
+            texts[key] = f"{Path(texts.get(key, value)).name} (code {file_digest[:7]})"
+    return texts

@@ -7,8 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from difffl.launcher.report.curves import Band, Curve, Scale, draw_curves
-from difffl.launcher.report.figures import legible, percent, plain, size
+from difffl.launcher.report.figures import Band, Curve, Scale, draw_curves, legible, percent, plain, size
 from difffl.launcher.report.page import Cell, Chart, Part, Section, Sheet
 from difffl.launcher.report.runs import RunHistory, score_of
 from difffl.node.errors import listing

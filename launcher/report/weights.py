@@ -8,8 +8,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from difffl.launcher.report.curves import Band, Curve, Scale, draw_curves
-from difffl.launcher.report.figures import COLOURS, PALE, WIDTH, new_figure
+from difffl.launcher.report.figures import COLOURS, PALE, WIDTH, Band, Curve, Scale, draw_curves, new_figure
 from difffl.launcher.report.nodes import node_labels
 from difffl.launcher.report.page import Chart, Part, Section, Sheet
 from difffl.launcher.report.runs import RunHistory

@@ -1,12 +1,12 @@
 """What `difffl check` finds out: about the whole file, and about one node before its real run."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import closing
 from pathlib import Path
 
 import networkx as nx
-import zmq
 from rich import filesize
 from torch import nn
 
@@ -14,8 +14,7 @@ from difffl.launcher.backends.local.preload import preload
 from difffl.launcher.tools.graphs import graph_of
 from difffl.node.aggregation.building import build_aggregator, build_method
 from difffl.node.aggregation.shared_state import SharedState
-from difffl.node.config.identity import Identity
-from difffl.node.config.topology import Topology
+from difffl.node.config.topology import Node, Topology
 from difffl.node.errors import Failure, listing
 from difffl.node.learning.dry_run import build_task
 from difffl.node.learning.learner import Learner
@@ -23,9 +22,9 @@ from difffl.node.learning.models import build_model, is_sized_from_data
 from difffl.node.link.protocol.frames import Frame, Garbled, decode
 from difffl.node.link.protocol.messages import Hello
 from difffl.node.link.protocol.profile import DataProfile
-from difffl.node.link.zmq.dialler import DialContext, Dialler
+from difffl.node.link.zmq.dialler import OVERHEARING_SECONDS, Trouble, overhear
 from difffl.node.link.zmq.publisher import open_xpub
-from difffl.node.link.zmq.sockets import Authenticator, new_context, poll
+from difffl.node.link.zmq.sockets import Authenticator, new_context
 from difffl.node.link.zmq.transport import TcpTransport
 from difffl.node.peer import handshake
 
@@ -33,6 +32,8 @@ Facts = Iterator[tuple[str, str]]
 
 _MOST_FOR_AN_EXACT_DIAMETER = 4 * 10**6
 """Nodes times edges. It may take a search from every node."""
+_TRIES = 3
+"""A name may have several addresses, of which only one answers."""
 
 
 def graph_facts(topology: Topology) -> Facts:
@@ -59,37 +60,30 @@ def model_facts(topology: Topology) -> Facts:
         yield "traffic", f"\"{topology.model}\" is sized from each node's own data; add --id to load one's"
 
 
-@dataclass(frozen=True)
-class DryRun:
-    """What one node can try before its real run."""
-
-    topology: Topology
-    id: str
-    key: Path | None
-    bind: str | None
-
-    def facts(self) -> Facts:
-        topology, id = self.topology, self.id
-        has_links = bool(topology.neighbours(id)) and any(node.address for node in topology.nodes)
-        transport = TcpTransport.for_node(topology, id, self.key, self.bind) if has_links else None
-        task = build_task(topology, id, preload(topology))
-        yield from _traffic(topology, task.model)
-        yield "data", f"{task.train.count:,} samples to train on, {task.test.count:,} to test on"
-        aggregator = build_aggregator(topology, id, task.model, task.train.count)
-        ours, learner = handshake(topology, aggregator), Learner(task, topology.training, topology.step_size(id), 0)
-        next(learner.adapt(1, aggregator.steps.before_step))
-        if not aggregator.state.read().isfinite().all():
-            raise Failure("the model is not finite after one step; try a smaller step size (training.step_size)")
-        yield "one step", "ok"
-        if not transport:
-            yield "links", "none to try" + (", since no node has an address" if topology.neighbours(id) else "")
-            return
-        troubles = probe_links(topology, id, transport, ours, DataProfile(task.classes, task.scale))
-        yield "listening", f"ok, on {transport.listening_address(topology.node(id))}"
-        for node, trouble in troubles.items():
-            yield f"link {node}", trouble or "ok"
-        if down := [node for node, trouble in troubles.items() if trouble]:
-            raise Failure(f"no link to {listing(down)}; a link can be tried only while the neighbour's node runs")
+def node_facts(topology: Topology, id: str, key: Path | None, bind: str | None) -> Facts:
+    """From a dry run of one node."""
+    has_links = bool(topology.neighbours(id)) and any(node.address for node in topology.nodes)
+    transport = TcpTransport.for_node(topology, id, key, bind) if has_links else None
+    task = build_task(topology, id, preload(topology))
+    yield from _traffic(topology, task.model)
+    yield "data", f"{task.train.count:,} samples to train on, {task.test.count:,} to test on"
+    aggregator = build_aggregator(topology, id, task.model, task.train.count)
+    ours, learner = handshake(topology, aggregator), Learner(task, topology.training, topology.step_size(id), 0)
+    next(learner.adapt(1, aggregator.steps.before_step))
+    if not aggregator.state.read().isfinite().all():
+        raise Failure("the model is not finite after one step; try a smaller step size (training.step_size)")
+    yield "one step", "ok"
+    if not transport:
+        yield "links", "none to try" + (", since no node has an address" if topology.neighbours(id) else "")
+        return
+    _try_listening(transport, topology.node(id))
+    yield "listening", f"ok, on {transport.listening_address(topology.node(id))}"
+    profile = DataProfile(task.classes, task.scale)
+    troubles = _try_links(topology, id, transport, lambda hello: hello.refusal(ours, profile))
+    for node, trouble in troubles.items():
+        yield f"link {node}", trouble or "ok"
+    if down := [node for node, trouble in troubles.items() if trouble]:
+        raise Failure(f"no link to {listing(down)}; a link can be tried only while the neighbour's node runs")
 
 
 def _on_cpu(topology: Topology) -> Topology:
@@ -110,52 +104,29 @@ def _traffic(topology: Topology, model: nn.Module) -> Facts:
     yield "traffic", f"{total} a round: {each} each way on a link, {busiest} from the busiest node"
 
 
-Refusal = Callable[[Hello], str]
-
-_PATIENCE_SECONDS = 5.0
-_TRIES = 3
-"""A name may have several addresses, of which only one answers."""
-
-
-def probe_links(
-    topology: Topology, id: str, transport: TcpTransport, handshake: Identity, profile: DataProfile
-) -> dict[str, str | None]:
-    """What is wrong with the link to each neighbour, if anything. Fails if the node cannot listen."""
-    neighbours = topology.neighbours(id)
-    context, poller = new_context(len(neighbours)), zmq.Poller()
-    try:
-        authenticator, listener = Authenticator(context, {}), open_xpub(context, high_water_mark=1)
-        transport.listen(listener, topology.node(id))
-        listener.close(linger=0)
-        authenticator.socket.close(linger=0)
-        shared = DialContext(context, poller, transport, id, _PATIENCE_SECONDS)
-        diallers = {node: Dialler(shared, topology.node(node)) for node in neighbours}
-        return _first_answers(diallers, poller, lambda hello: hello.refusal(handshake, profile))
-    finally:
-        context.destroy(linger=0)
+def _try_listening(transport: TcpTransport, node: Node) -> None:
+    with new_context(0) as context:
+        context.linger = 0
+        with Authenticator(context, {}).socket, open_xpub(context, high_water_mark=1) as listener:
+            transport.listen(listener, node)
 
 
-def _first_answers(diallers: dict[str, Dialler], poller: zmq.Poller, refusal: Refusal) -> dict[str, str | None]:
-    found: dict[str, str | None] = dict.fromkeys(diallers, "no answer")
-    tries_left = dict.fromkeys(diallers, _TRIES)
-    give_up_at = time.monotonic() + 2.5 * _PATIENCE_SECONDS
-    while any(tries_left.values()) and (now := time.monotonic()) < give_up_at:
-        ready = poll(poller, 0.05)
-        for node, dialler in diallers.items():
-            if not tries_left[node]:
-                continue
-            if frames := next(dialler.messages(now), None):
-                found[node], tries_left[node] = _judge(frames, refusal), 0
-            elif trouble := dialler.tend(ready, now):
-                found[node], tries_left[node] = trouble.why, tries_left[node] - 1
-            if not tries_left[node]:
-                dialler.close()
+def _try_links(topology: Topology, id: str, transport: TcpTransport, refusal: Callable[[Hello], str]) -> dict[str, str]:
+    """What is wrong with the link to each neighbour, if anything."""
+    found, tries_left = dict.fromkeys(topology.neighbours(id), "no answer"), Counter(topology.neighbours(id) * _TRIES)
+    give_up_at = time.monotonic() + 2.5 * OVERHEARING_SECONDS
+    with closing(overhear([*map(topology.node, found)], transport, id)) as turns:
+        while tries_left.total() and time.monotonic() < give_up_at:
+            for node, news in next(turns):
+                if tries_left[node] and isinstance(news, Trouble):
+                    found[node], tries_left[node] = news.why, tries_left[node] - 1
+                elif tries_left[node] and not isinstance(news, Trouble):
+                    found[node], tries_left[node] = _judge(news, refusal), 0
     return found
 
 
-def _judge(frames: list[Frame], refusal: Refusal) -> str | None:
+def _judge(frames: list[Frame], refusal: Callable[[Hello], str]) -> str:
     try:
-        hello = decode(frames).hello
+        return refusal(hello) if (hello := decode(frames).hello) else "it sent no hello"
     except Garbled as error:
         return f"it sent {error}"
-    return refusal(hello) or None if hello else "it sent no hello"

@@ -5,27 +5,23 @@ from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
 
-import zmq
 from pydantic import ValidationError
-from rich import box
 from rich.live import Live
 from rich.table import Table
 
-from difffl.launcher.run.display import plain_console
+from difffl.launcher.run.display import new_table, plain_console
 from difffl.node.config.topology import Node, Topology
 from difffl.node.errors import Failure, listing, printable
 from difffl.node.learning.summaries import score_text
-from difffl.node.link.protocol.frames import TOPIC_BYTES
-from difffl.node.link.zmq.dialler import DialContext, Dialler
+from difffl.node.link.protocol.frames import TOPIC_BYTES, Frame
+from difffl.node.link.zmq.dialler import OVERHEARING_SECONDS, Trouble, overhear
 from difffl.node.link.zmq.keys import Key, keys_command, own_key
-from difffl.node.link.zmq.monitor import NodeStatus
-from difffl.node.link.zmq.sockets import new_context, poll
+from difffl.node.link.zmq.publisher import NodeStatus
 from difffl.node.link.zmq.transport import TcpTransport, address_of, watch_port
 
 Statuses = dict[str, NodeStatus | str]
 """For each node, its latest status or why there is none."""
 
-_PATIENCE_SECONDS = 5.0
 _CONNECTING = "connecting"
 
 
@@ -44,7 +40,7 @@ def identify_watcher(topology: Topology, typed_id: str | None, file: Path | None
 
 
 def show_once(topology: Topology, id: str, key: Key) -> None:
-    give_up_at = time.monotonic() + _PATIENCE_SECONDS + 1
+    give_up_at = time.monotonic() + OVERHEARING_SECONDS + 1
     with closing(_observe(topology, id, key)) as observations:
         statuses = next(
             each for each in observations if _CONNECTING not in each.values() or time.monotonic() > give_up_at
@@ -66,28 +62,20 @@ def show_until_interrupted(topology: Topology, id: str, key: Key) -> None:
 
 
 def _observe(topology: Topology, id: str, key: Key) -> Generator[Statuses, None, None]:
-    context, poller = new_context(len(topology.nodes)), zmq.Poller()
-    shared = DialContext(context, poller, TcpTransport(key), id, _PATIENCE_SECONDS)
-    diallers = {
-        node.id: Dialler(shared, _at_watch_port(node)) for node in topology.nodes if node.address and node.public_key
-    }
-    statuses: Statuses = {
-        id: _CONNECTING if id in diallers else "it has no address or no public_key" for id in topology.by_id
-    }
+    reachable = [_at_watch_port(node) for node in topology.nodes if node.address and node.public_key]
+    statuses: Statuses = dict.fromkeys(topology.by_id, "it has no address or no public_key")
+    statuses |= {node.id: _CONNECTING for node in reachable}
+    for turn in overhear(reachable, TcpTransport(key), id):
+        for node, news in turn:
+            statuses[node] = _after(statuses[node], news.why) if isinstance(news, Trouble) else _parsed(news[0])
+        yield statuses
+
+
+def _parsed(frame: Frame) -> NodeStatus | str:
     try:
-        while True:
-            ready, now = poll(poller, 0.1), time.monotonic()
-            for node, dialler in diallers.items():
-                for frames in dialler.messages(now):
-                    try:
-                        statuses[node] = NodeStatus.model_validate_json(bytes(frames[0][TOPIC_BYTES:]))
-                    except ValidationError:
-                        statuses[node] = "it sent a malformed message"
-                if trouble := dialler.tend(ready, now):
-                    statuses[node] = _after(statuses[node], trouble.why)
-            yield statuses
-    finally:
-        context.destroy(linger=0)
+        return NodeStatus.model_validate_json(bytes(frame[TOPIC_BYTES:]))
+    except ValidationError:
+        return "it sent a malformed message"
 
 
 def _after(status: NodeStatus | str, trouble: str) -> NodeStatus | str:
@@ -101,7 +89,7 @@ def _at_watch_port(node: Node) -> Node:
 
 
 def _table(statuses: Statuses) -> Table:
-    table = Table("node", "round", "accuracy", "links", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = new_table("node", "round", "accuracy", "links", numeric=())
     for node, status in statuses.items():
         if isinstance(status, str):
             table.add_row(node, "-", "-", f"unreachable: {status}")

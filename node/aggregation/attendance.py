@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +48,3 @@ class Attendance:
         """Whether the others did without this node in most rounds, and still did so in the last quarter."""
         known = max(self.last_round - 1, self.last_unlearned_round)  # What became of a round shows in the next.
         return self.unlearned_rounds > known / 2 and self.last_unlearned_round > known * 3 / 4
-
-    @property
-    def is_degraded(self) -> bool:
-        return bool(self.missing) or self.is_unlearned
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self)

@@ -10,9 +10,8 @@ from torch import nn
 from difffl.node.aggregation.aggregator import Aggregator, Method
 from difffl.node.aggregation.attacks import ByzantineAggregator
 from difffl.node.aggregation.shared_state import SharedState
-from difffl.node.algorithm.metropolis import Metropolis, scale_for
 from difffl.node.algorithm.strategies.base import Strategy
-from difffl.node.algorithm.weights import Adaptive, Constant, WeightRule
+from difffl.node.algorithm.weights import Adaptive, Constant, Metropolis, WeightRule, scale_for
 from difffl.node.config.code import load_code
 from difffl.node.config.sections import STRATEGIES
 from difffl.node.config.topology import Topology

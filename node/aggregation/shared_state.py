@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from difffl.node.algorithm.vectors import empty
 from difffl.node.config.code import digest
 from difffl.node.errors import Mistake
-from difffl.node.learning.models import refuse_too_large, within_limit
+from difffl.node.learning.models import within_limit
 from difffl.node.link.protocol.messages import is_sound
 
 TRAINABLE, FROZEN, UNFROZEN = "t", "f", "u"
@@ -39,7 +39,6 @@ class SharedState:
         parameters, stored = dict(model.named_parameters()), model.state_dict().keys()
         if not any(each.numel() for each in parameters.values() if each.requires_grad):
             raise Mistake("the model has no trainable parameters")
-        refuse_too_large(model)
         buffers = {name: each for name, each in model.named_buffers() if name in stored and _is_statistic(each)}
         self._parameters, self._buffers = _slots(model, parameters), _slots(model, buffers)
         self._first_seen: dict[str, tuple[str, str]] = {}

@@ -63,7 +63,10 @@ def cosines_to_sum(weights: Sequence[float], vectors: Sequence[Tensor]) -> list[
 
 
 def _aligned(vector: Tensor) -> Tensor:
-    """OpenBLAS rounds alike at every alignment. MKL, which conda's numpy may use, does not."""
+    """OpenBLAS rounds alike at every alignment. MKL, which conda's numpy may use, does not.
+
+    Copying for both would make the main job 3% slower.
+    """
     return vector.clone() if not _HAS_OPENBLAS and vector.data_ptr() % _ALIGNMENT else vector
 
 

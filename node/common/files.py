@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import Any
 from difffl.node.errors import Failure, Mistake
 
 MAX_FILE_BYTES = 16 * 2**20
+_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
 
 
 def read_bytes(path: Path) -> bytes:
@@ -100,3 +102,18 @@ def flush_to_disk(path: Path) -> None:
 def replace_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_bytes(text.encode())
+
+
+def entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    """In the same order on every system, without what file managers leave behind."""
+    with os.scandir(folder) as found:
+        kept = [each for each in found if each.name[0] != "." and each.name.lower() not in _LITTER]
+    return sorted(kept, key=lambda each: unicodedata.normalize("NFC", each.name))
+
+
+def files_below(folder: str | Path, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[tuple[str, str]]:
+    """Each one's name from `folder` on, and its path. Path objects would take most of the time."""
+    if (real := os.path.realpath(folder)) not in above:  # A link may lead back up.
+        for each in entries(folder):
+            name = prefix + each.name
+            yield from files_below(each.path, f"{name}/", above | {real}) if each.is_dir() else [(name, each.path)]

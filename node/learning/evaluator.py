@@ -2,19 +2,71 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from difffl.node.common.seeds import seed_everything
 from difffl.node.config.sections import Training
 from difffl.node.errors import Mistake
-from difffl.node.learning.accuracy import verdict
 from difffl.node.learning.freezing import testing_mode
 from difffl.node.learning.kernels import fast_dense_layers
-from difffl.node.learning.outputs import Unjoinable, described, prediction, size_in_bytes, tensors_in
+from difffl.node.learning.loss_calls import LossCall, Measure, Scored, Watching, unmasked
+from difffl.node.learning.losses import class_axes
+from difffl.node.learning.outputs import Unjoinable, described, is_whole, prediction, size_in_bytes, tensors_in
 from difffl.node.learning.summaries import Scores
 from difffl.node.learning.task import Task, refuse_not_finite
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On a part of the test set."""
+
+    loss: float
+    weight: float
+    """What the loss is the mean over."""
+    right: int | None = None
+    """None where the targets are no classes."""
+    judged: int = 0
+
+
+def verdict(loss: Measure, output: Any, target: Any, samples: int, class_axis: int | None) -> Verdict:
+    with Watching() as watching:
+        value = float(loss(output, target))
+    calls = watching.calls
+    # Further calls on the same targets are for auxiliary outputs.
+    if len({(each.targets.data_ptr(), each.targets.numel()) for each in calls}) == 1:
+        mask = unmasked(loss, output, target) if calls[0].is_unreduced else None
+        return _judged(value, calls[0], mask, are_targets_whole=isinstance(target, Tensor) and is_whole(target))
+    logits = prediction(output)
+    axes = class_axes(logits, target)
+    axis = axes[0] if len(axes) == 1 else class_axis
+    if axis not in axes or logits.shape[axis] < 2 or target.is_floating_point():
+        return Verdict(value, samples)
+    options: dict[str, Any] = next((each.options for each in calls if each.has_labels), {})
+    return _judged(value, LossCall(Scored.CLASSES, logits.movedim(axis, 1), target, options), None, True)
+
+
+def _judged(loss: float, call: LossCall, mask: Tensor | None, are_targets_whole: bool) -> Verdict:
+    scores, targets, is_right = call.scores, call.targets, None
+    counted = torch.ones_like(targets, dtype=torch.bool)
+    if call.has_labels:
+        counted = ~(call.is_ignored_label | call.is_unknown_label)
+        is_right = scores.argmax(call.class_axis) == targets
+    elif call.kind is Scored.CLASSES:
+        is_right = scores.argmax(call.class_axis) == targets.argmax(call.class_axis)
+        counted = torch.ones_like(is_right)
+    elif call.kind is not Scored.QUANTITIES and (are_targets_whole or is_whole(targets)):
+        is_right = (scores > (0 if call.kind is Scored.BINARY_LOGITS else 0.5)) == (targets > 0.5)
+    if mask is not None and mask.shape == counted.shape:
+        counted &= mask
+    weight = judged = int(counted.sum())
+    if call.has_labels and call.options.get("weight") is not None and not call.is_unreduced:
+        weight = call.options["weight"][targets[counted].long()].sum().item()
+    return Verdict(loss, weight, None if is_right is None else int((is_right & counted).sum()), judged)
+
 
 _NUMBERS_IN_CACHE, _NUMBERS_ON_A_GPU = 800_000, 2**25
 _LARGEST_BATCH = 500
@@ -89,7 +141,10 @@ class Evaluator:
 
 
 def _fastest_batch_size(task: Task) -> int:
-    """No layer's output outgrows the cache, unless the weights do, which every batch must read again."""
+    """No layer's output outgrows the cache, unless the weights do, which every batch must read again.
+
+    With batches of 500, four nodes with `cnn` need SIZING more memory.
+    """
     weights = sum(each.numel() for each in task.model.parameters())
     room = max(_NUMBERS_IN_CACHE if task.device.type == "cpu" else _NUMBERS_ON_A_GPU, weights // 2)
     return min(room // max(task.sample_numbers, 1), _LARGEST_BATCH)

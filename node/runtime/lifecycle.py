@@ -91,14 +91,8 @@ def _run(job: Job, record: Record, stop: Stop, source: Source) -> None:
         new_data = [f"{task.train.count:,} samples in place of {record.samples:,}"]
     learner = Learner(task, topology.training, topology.step_size(id), topology.seed, id)
     evaluator = Evaluator(task, topology.training, topology.seed)
-    peer = Peer(
-        topology,
-        id,
-        task.model,
-        samples=task.train.count,
-        transport=job.transport,
-        profile=DataProfile(task.classes, task.scale),
-    )
+    profile = DataProfile(task.classes, task.scale)
+    peer = Peer(topology, id, task.model, samples=task.train.count, transport=job.transport, profile=profile)
     checkpointer = Checkpointer(job.folder, record, stop, task.model, learner, peer)
     checkpointer.resume(inputs, new_data)
     record.samples, record.classes, record.sizing = task.train.count, source.partition_classes(id), task.sizing

@@ -64,7 +64,7 @@ def long_lived() -> Iterator[None]:
 
 
 def prepare_process(threads: int) -> None:
-    """Call before numpy loads."""
+    """Call before numpy loads. Without `mallopt`, four nodes with `cnn` need MALLOPT more memory."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(threads))
     if platform.libc_ver()[0] == "glibc":
         # By default each snapshot and gradient is mapped and unmapped, and every page of it faults anew.

@@ -1,16 +1,21 @@
 """What a node's result rests on besides the run's identity: its data, and the modules that its code imports."""
 
+import hashlib
+import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
-from difffl.node.common.files import read_json
+from difffl.node.common.files import entries, files_below, read_json
 from difffl.node.config.code import (
     GIVEN_PREFIX,
     code_digest,
     code_file,
+    digest,
     import_folders,
     import_path,
     is_library,
@@ -20,7 +25,6 @@ from difffl.node.config.code import (
 from difffl.node.config.identity import Identity
 from difffl.node.config.topology import Topology
 from difffl.node.config.values import torchvision_name
-from difffl.node.storage.contents import contents_of
 from difffl.node.storage.record import Contents, Inputs
 
 _SETTING = "data."
@@ -178,3 +182,52 @@ def _find(path: str, folders: list[Path], loaded: Path | None = None) -> Path | 
     """The file that a module's path leads to, unless that is another than the one that was `loaded`."""
     file = next(filter(os.path.isfile, (folder / path for folder in folders)), None)
     return file if file and (not loaded or file.resolve() == loaded.resolve()) else None
+
+
+log = logging.getLogger(__name__)
+
+_CHUNK = 2**20
+_SILENT_BYTES = 4 * 10**9
+
+
+def contents_of(place: Path, known: Contents | None = None) -> Contents | None:
+    """Of a file, a folder with all below it, or the entries of one folder, as in `data/*` or `data/*.csv`.
+
+    None where it is not on this machine. Its own name does not count, so a copy has the same digest.
+    """
+    stamp, size = hashlib.sha256(), 0
+    try:
+        for name, path in _entries(place):
+            # A copy that keeps the old time of modification cannot keep the time of change.
+            stat = os.stat(path) if path else None  # noqa: PTH116
+            stamp.update(repr((name, stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))).encode())
+            size += stat.st_size if stat else 0
+        if known and known.stamp == digest(stamp.digest()):
+            return known
+        return _read(place, digest(stamp.digest()), size)
+    except OSError:
+        return None
+
+
+@lru_cache(maxsize=64)
+def _read(place: Path, stamp: str, size: int) -> Contents:
+    if size > _SILENT_BYTES:
+        log.warning("reading the %.0f GB of %s, to be able to tell when they change", size / 1e9, place)
+    whole = hashlib.sha256()
+    for name, path in _entries(place):
+        own = hashlib.sha256()
+        if path:
+            with suppress(PermissionError), open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                while chunk := file.read(_CHUNK):
+                    own.update(chunk)
+        whole.update(os.fsencode(name) + own.digest())
+    return Contents(digest=digest(whole.digest()), stamp=stamp)
+
+
+def _entries(place: Path) -> Iterator[tuple[str, str | None]]:
+    """Each name, with a path if it is a file's."""
+    if place.name.startswith("*"):
+        alike = (each for each in entries(place.parent) if each.name.endswith(place.name[1:]))
+        return ((each.name, each.path if each.is_file() else None) for each in alike)
+    found = [("", str(place))] if place.is_file() else files_below(place)
+    return ((name, path) for name, path in found if os.path.isfile(path))  # noqa: PTH113

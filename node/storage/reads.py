@@ -17,14 +17,7 @@ _FILES_OF_A_KIND = 20
 _MOST_CALLS = 50_000
 """Following calls slows Python down."""
 _SAMPLING = ("__getitem__", "__getitems__", "__iter__")
-_NOT_FOR_DATA = (
-    "importlib",
-    "_frozen_importlib",
-    "pkgutil",
-    "torch._dynamo",
-    "torch._inductor",
-    "difffl.node.runtime.lifecycle",
-)
+_NOT_FOR_DATA = ("importlib", "_frozen_importlib", "pkgutil", "torch._dynamo", "torch._inductor", "difffl.node.runtime")
 _NO_DATA = (".py", ".pyc", ".so", ".pyd", ".lock")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/")
 

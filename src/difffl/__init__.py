@@ -19,20 +19,19 @@ __all__ += ["freeze", "launch", "load_image", "load_model"]
 
 # Imported on first use, so that the commands can answer before torch has loaded.
 _HOMES = {
-    "Contribution": "node.algorithm.weights",
-    "Failure": "node.errors",
-    "Mistake": "node.errors",
-    "Peer": "node.peer",
-    "Result": "launcher.run.results",
-    **dict.fromkeys(("Split", "Strategy", "Update", "Weigh"), "node.algorithm.strategies.base"),
-    "freeze": "node.learning.freezing",
-    "launch": "launcher.api.launch",
-    "load_image": "node.data.pixels",
-    "load_model": "launcher.api.trained",
+    "launcher.api.launch": ["launch"],
+    "launcher.api.trained": ["load_model"],
+    "launcher.run.results": ["Result"],
+    "node.algorithm.strategies.base": ["Split", "Strategy", "Update", "Weigh"],
+    "node.algorithm.weights": ["Contribution"],
+    "node.data.pixels": ["load_image"],
+    "node.errors": ["Failure", "Mistake"],
+    "node.learning.freezing": ["freeze"],
+    "node.peer": ["Peer"],
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'difffl' has no attribute {name!r}")
-    return getattr(import_module(f"difffl.{_HOMES[name]}"), name)
+    if home := next((home for home, names in _HOMES.items() if name in names), None):
+        return getattr(import_module(f"difffl.{home}"), name)
+    raise AttributeError(f"module 'difffl' has no attribute {name!r}")

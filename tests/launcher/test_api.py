@@ -15,7 +15,7 @@ from tasks import tiny as task
 from torch import nn
 
 import difffl
-from difffl.launcher.api.fingerprint import fingerprint
+from difffl.launcher.api.given_code import fingerprint
 from difffl.node.storage.checkpoints import load_checkpoint
 from difffl.node.storage.folder import NodeFolder
 

@@ -18,8 +18,7 @@ from support import tiny
 
 import difffl
 from difffl.launcher.report.background import reporting
-from difffl.launcher.report.curves import Curve, Scale, draw_curves
-from difffl.launcher.report.figures import render
+from difffl.launcher.report.figures import Curve, Scale, draw_curves, render
 from difffl.launcher.report.finding import find_runs
 from difffl.launcher.report.layout import positions
 from difffl.launcher.report.page import Chart, Section

@@ -76,7 +76,7 @@ def test_a_node_whose_model_nobody_combines_is_degraded(peer_of, caplog):
         return peer.attendance
 
     attendances = together(loop, (1, 2, 3, 4), models)
-    assert [each.is_degraded for each in attendances] == [False, False, False, True]
+    assert [each.is_unlearned for each in attendances] == [False, False, False, True]
     assert "its data was not learned: no neighbour combined its model in 9 of 10 rounds" in caplog.text
 
 

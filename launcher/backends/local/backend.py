@@ -58,13 +58,9 @@ class LocalBackend(Backend):
         self._watchdog_line, self._watchdog_line_held = multiprocessing.Pipe(duplex=False)
         # Closing this one asks them to stop. On Windows, terminate() would leave them no time to save.
         self._stop_line, self._stop_line_held = multiprocessing.Pipe(duplex=False)
-        with (
-            self._watchdog_line,
-            self._watchdog_line_held,
-            self._stop_line,
-            self._stop_line_held,
-            _connected(run.topology) as (topology, transports),
-        ):
+        with ExitStack() as held, _connected(run.topology) as (topology, transports):
+            for line in (self._watchdog_line, self._watchdog_line_held, self._stop_line, self._stop_line_held):
+                held.enter_context(line)
             self._run, self._transports = replace(run, topology=topology, folder=run.folder.absolute()), transports
             self._children: dict[str, _Child] = {}
             try:
@@ -116,9 +112,11 @@ class LocalBackend(Backend):
 
     def _start(self, id: str) -> None:
         from difffl.launcher.backends.local.child import run_child, run_forked
+        from difffl.node.runtime.lifecycle import Job
 
         report, reporting = multiprocessing.Pipe(duplex=False)
-        arguments = self._run, id, self._transports[id], self._watchdog_line, self._stop_line, reporting
+        job = Job(self._run.topology, self._run.identity, NodeFolder(self._run.folder, id), self._transports[id])
+        arguments = job, self._watchdog_line, self._stop_line, reporting
         if self._is_forking:
             inherited = self._watchdog_line_held, self._stop_line_held
             forked = partial(run_forked, inherited, self._source)

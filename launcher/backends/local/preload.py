@@ -15,8 +15,7 @@ from difffl.node.data.sources import Source
 from difffl.node.errors import Mistake
 from difffl.node.learning.optimizers import build_optimizer
 from difffl.node.runtime.process import release_free_memory
-from difffl.node.storage.contents import contents_of
-from difffl.node.storage.inputs import named_data
+from difffl.node.storage.inputs import contents_of, named_data
 
 
 def preload(topology: Topology) -> Source:

@@ -1,7 +1,6 @@
 """A folder of images, with a subfolder for each class."""
 
 import logging
-import unicodedata
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from difffl.node.common.files import entries, files_below
 from difffl.node.config.sections import label_key
 from difffl.node.data.pixels import DEFAULT_IMAGE_SIZE, load_image
 from difffl.node.data.pool import Needs, Pool, decoded
@@ -17,14 +17,20 @@ from difffl.node.errors import Mistake, listing, suggestion
 log = logging.getLogger(__name__)
 
 _KINDS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TGA", "TIFF", "WEBP"}
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 
 
 def read(folder: Path, needs: Needs) -> Pool:
+    try:
+        return _read(folder, needs)
+    except OSError as error:
+        raise Mistake(f"{error.filename}: {error.strerror}") from None
+
+
+def _read(folder: Path, needs: Needs) -> Pool:
     from PIL import Image
 
     labels, size = needs.labels, needs.image_size or DEFAULT_IMAGE_SIZE
-    subfolders = [each for each in _entries(folder) if each.is_dir()]
+    subfolders = [Path(each) for each in entries(folder) if each.is_dir()]
     if not subfolders:
         raise Mistake(f"{folder} has no subfolders; put the images of each class in one, such as {folder / 'cat'}")
     if labels is None:
@@ -33,11 +39,11 @@ def read(folder: Path, needs: Needs) -> Pool:
     numbers = {label_key(name): number for number, name in enumerate(labels)}
     readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _KINDS}
     files, classes = [], []
-    skipped = [each for each in _entries(folder) if not each.is_dir()]
+    skipped = [Path(each) for each in entries(folder) if not each.is_dir()]
     for subfolder in subfolders:
         if label_key(subfolder.name) not in numbers:
             raise Mistake(f'{subfolder}: "{subfolder.name}" is not in data.labels{_hint(subfolder.name, labels)}')
-        for file in _files(subfolder, set()):
+        for file in (Path(path) for _, path in files_below(subfolder)):
             if file.suffix.lower() in readable:
                 files.append(file)
                 classes.append(numbers[label_key(subfolder.name)])
@@ -63,18 +69,3 @@ def _hint(name: str, labels: Sequence[str]) -> str:
 
 def _load(files: list[Path], size: int, index: int) -> Tensor:
     return load_image(files[index], size)
-
-
-def _entries(folder: Path) -> list[Path]:
-    """In the same order on every system, without what file managers leave behind."""
-    try:
-        kept = [each for each in folder.iterdir() if each.name[0] != "." and each.name.lower() not in _LITTER]
-    except OSError as error:
-        raise Mistake(f"{folder}: {error.strerror}") from None
-    return sorted(kept, key=lambda each: unicodedata.normalize("NFC", each.name))
-
-
-def _files(folder: Path, above: set[Path]) -> list[Path]:
-    if (real := folder.resolve()) in above:
-        return []  # A link that leads back up.
-    return [file for each in _entries(folder) for file in (_files(each, above | {real}) if each.is_dir() else [each])]

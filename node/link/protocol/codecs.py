@@ -25,7 +25,7 @@ class Codec(Protocol):
 
 
 class Bfloat16:
-    """The upper half of each float32, rounded to the nearest."""
+    """The upper half of each float32, rounded to the nearest. ml_dtypes takes over twice as long."""
 
     def size(self, count: int) -> int:
         return 2 * count

@@ -11,8 +11,7 @@ from typing import NoReturn
 from difffl.node.config.sections import Link
 from difffl.node.errors import Mistake, Stranded, listing
 from difffl.node.link.protocol.messages import Hello, Snapshot, Status
-from difffl.node.link.protocol.mismatch import Mismatch
-from difffl.node.link.protocol.neighbour import Neighbour, Standing
+from difffl.node.link.protocol.neighbour import Mismatch, Neighbour, Standing
 from difffl.node.link.protocol.profile import DataProfile
 from difffl.node.link.protocol.states import ALONE, JOINING, LEAVING, TRANSITIONS, Event, State
 

@@ -3,7 +3,8 @@
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from queue import Queue
 
@@ -12,11 +13,12 @@ from zmq.utils.monitor import recv_monitor_message
 
 from difffl.node.config.topology import Node
 from difffl.node.link.protocol.frames import MAX_FRAME_BYTES, Frame, new_topic
-from difffl.node.link.zmq.sockets import Context, Ready, Socket, has_message
+from difffl.node.link.zmq.sockets import Context, Ready, Socket, has_message, new_context, poll
 from difffl.node.link.zmq.transport import Transport
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 1.0
 _VERDICT_SECONDS = 0.5
+OVERHEARING_SECONDS = 5.0
 _MESSAGES_A_TURN = 64
 _MESSAGES_QUEUED = 8
 """More would be a second copy of a large snapshot. The rest wait at the publisher, which drops none."""
@@ -162,3 +164,22 @@ class Dialler:
         self._attempts += 1
         self._due, self._backoff = now + self._backoff, min(2 * self._backoff, _LONGEST_BACKOFF)
         return trouble
+
+
+def overhear(
+    nodes: Sequence[Node], transport: Transport, caller: str
+) -> Generator[list[tuple[str, list[Frame] | Trouble]], None, None]:
+    """Connects to nodes without taking part in their run. Yields what each turn brings, which may be nothing."""
+    shared = DialContext(new_context(len(nodes)), zmq.Poller(), transport, caller, OVERHEARING_SECONDS)
+    diallers = {node.id: Dialler(shared, node) for node in nodes}
+    try:
+        while True:
+            ready, now = poll(shared.poller, 0.05), time.monotonic()
+            yield [
+                (id, news)
+                for id, each in diallers.items()
+                for news in (*each.messages(now), each.tend(ready, now))
+                if news
+            ]
+    finally:
+        shared.context.destroy(linger=0)

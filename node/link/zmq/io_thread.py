@@ -19,8 +19,7 @@ from difffl.node.link.protocol.frames import Assembler, Frame, Garbled, LostBase
 from difffl.node.link.protocol.neighbour import TOO_SLOW
 from difffl.node.link.protocol.states import LEAVING
 from difffl.node.link.zmq.dialler import DialContext, Dialler
-from difffl.node.link.zmq.monitor import MonitorSocket, NodeStatus
-from difffl.node.link.zmq.publisher import Publisher
+from difffl.node.link.zmq.publisher import MonitorSocket, NodeStatus, Publisher
 from difffl.node.link.zmq.sockets import Authenticator, Ready, new_context, poll
 from difffl.node.link.zmq.transport import NEIGHBOURS, WATCHERS, Transport
 

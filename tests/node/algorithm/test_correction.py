@@ -8,9 +8,8 @@ from support import REPOSITORY, tiny
 from torch import nn
 
 import difffl
-from difffl.node.algorithm.metropolis import Metropolis, scale_for
 from difffl.node.algorithm.strategies.corrected import Corrected
-from difffl.node.algorithm.weights import Contribution
+from difffl.node.algorithm.weights import Contribution, Metropolis, scale_for
 from difffl.node.config.topology_file import parse_topology, read_topology
 
 RECIPE = Corrected(beta=0.85, rho=0.9, gamma=0.5)

@@ -293,7 +293,7 @@ def test_a_node_is_degraded_if_it_was_left_out_of_most_rounds_and_not_taken_back
     attendance = Attendance()
     attendance.note(rounds, {}, [])
     attendance.note_unlearned(left_out)
-    assert Attendance(**attendance.state_dict()).is_degraded == is_degraded
+    assert attendance.is_unlearned == is_degraded
 
 
 def test_one_node_with_other_settings_stops_every_node_and_is_named():

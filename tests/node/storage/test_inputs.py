@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 from support import REPOSITORY, tiny
 
 import difffl
-from difffl.launcher.api.objects import used_objects
+from difffl.launcher.api.given_code import used_objects
 from difffl.node.config.identity import differences, shared_identity
 from difffl.node.config.topology_file import parse_topology
 from difffl.node.data.pool import Pool
 from difffl.node.storage import contents
-from difffl.node.storage.contents import contents_of
+from difffl.node.storage.inputs import contents_of
 
 FILES = {"nodes": ["a", "b"], "edges": [["a", "b"]], "data": {"source": "{id}.npz"}, "training": {"epochs": 2}}
 
