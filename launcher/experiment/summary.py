@@ -89,7 +89,7 @@ class Variant:
         return [_mean(points) for _, points in sorted(by_epoch.items())]
 
     def lead_over(self, other: "Variant") -> Estimate | None:
-        """Seed by seed, which takes out the rng of the shards that both were dealt."""
+        """Seed by seed, which takes out the chance in the partition that both share."""
         theirs = other.finals
         differences = [final - theirs[seed] for seed, final in self.finals.items() if seed in theirs]
         return estimate(differences) if differences else None

@@ -31,13 +31,13 @@ def node_labels(run: RunHistory) -> list[str]:
 
 
 def classes_section(run: RunHistory, prefix: str) -> Section:
-    dealt = {id: node.record.classes for id, node in run.nodes.items() if node.record and node.record.classes}
-    if not dealt:
+    shards = {id: node.record.classes for id, node in run.nodes.items() if node.record and node.record.classes}
+    if not shards:
         return Section("Classes", [])
-    caption = "How many training samples of each class a node was dealt. White is none."
-    caption += " Grey nodes left no record of theirs." if len(dealt) < len(run.nodes) else ""
-    rows = [(id, _class_name(run, label), count) for id, each in dealt.items() for label, count in each.items()]
-    chart = Chart(f"{prefix}classes", caption, partial(_draw_classes, run, dealt))
+    caption = "How many training samples of each class a node was given. White is none."
+    caption += " Grey nodes left no record of theirs." if len(shards) < len(run.nodes) else ""
+    rows = [(id, _class_name(run, label), count) for id, each in shards.items() for label, count in each.items()]
+    chart = Chart(f"{prefix}classes", caption, partial(_draw_classes, run, shards))
     return Section("Classes", [chart, Sheet(f"{prefix}classes", ["node", "class", "samples"], rows)])
 
 
@@ -101,8 +101,8 @@ def _figure_of_nodes(run: RunHistory, height: float, left: float, top: float) ->
     return figure, axes
 
 
-def _draw_classes(run: RunHistory, dealt: dict[str, dict[int, int]]) -> Figure:
-    labels = sorted({label for each in dealt.values() for label in each})
+def _draw_classes(run: RunHistory, shards: dict[str, dict[int, int]]) -> Figure:
+    labels = sorted({label for each in shards.values() for label in each})
     row = {label: at for at, label in enumerate(labels)}
     counts = np.zeros((len(labels), len(run.nodes)))
     ticks = range(0, len(labels), math.ceil(len(labels) / 20))
@@ -110,9 +110,9 @@ def _draw_classes(run: RunHistory, dealt: dict[str, dict[int, int]]) -> Figure:
     height, left = min(max(0.24 * len(labels), 1.4), 4.5), max(0.85, 0.5 + _LETTER * max(map(len, names)))
     figure, axes = _figure_of_nodes(run, height, left, top=0.15)
     for at, id in enumerate(run.nodes):
-        for label, count in dealt.get(id, {}).items():
+        for label, count in shards.get(id, {}).items():
             counts[row[label], at] = count
-    if unknown := [(at, 1) for at, id in enumerate(run.nodes) if id not in dealt]:
+    if unknown := [(at, 1) for at, id in enumerate(run.nodes) if id not in shards]:
         axes.broken_barh(unknown, (0, len(labels)), color=PALE, linewidth=0)
     # One sample is already tinted, so that it differs from none.
     shades = LinearSegmentedColormap.from_list("counts", ["#dcebf7", "#4a98c9", "#08306b"], N=64)

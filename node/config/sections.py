@@ -280,7 +280,7 @@ class Data(Section):
 
     @property
     def is_partitioned(self) -> bool:
-        """Whether one data set is dealt out to the nodes, as opposed to each having its own."""
+        """Whether one data set is partitioned among the nodes, as opposed to each having its own."""
         return not code_name(self.source) and "{id}" not in self.source
 
     @property
@@ -299,10 +299,10 @@ class Data(Section):
             refuse_partition_keys(self, PARTITION_KEYS, "")
         elif self.is_files and "split" not in self.model_fields_set:
             raise WrongKey(
-                "source", "put {id} in the path to give each node its own, or set data.split to partition it out"
+                "source", "put {id} in the path to give each node its own, or set data.split to partition it"
             )
         elif "{id}" in (self.test or ""):
-            raise WrongKey("test", "a data set that is dealt out has one test set; remove {id}")
+            raise WrongKey("test", "a data set that is partitioned has one test set; remove {id}")
         for key in sorted(self.unused_keys & self.model_fields_set):
             if getattr(self, key) != Data.model_fields[key].default:
                 raise WrongKey(key, f"the source {shown(self.source)} has no use for it")

@@ -1,4 +1,4 @@
-"""Dealing one data set out to the nodes. A shard depends on the file and the seed alone."""
+"""Partitioning one data set among the nodes. A shard depends on the file and the seed alone."""
 
 from collections.abc import Iterator
 

@@ -31,7 +31,7 @@ class NodeData(NamedTuple):
 
 
 class Source:
-    """A run's data. What is dealt out is loaded once, so nodes forked afterwards share it."""
+    """A run's data. What is partitioned is loaded once, so nodes forked afterwards share it."""
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology

@@ -64,7 +64,7 @@ class Record(BaseModel):
     missing: dict[str, str] = {}
     samples: int | None = None
     classes: dict[int, int] | None = None
-    """How many samples of each class it was dealt. None for a node's own data."""
+    """How many samples of each class its shard has. None for a node's own data."""
     sizing: Sizing | None = None
     inputs: Inputs | None = None
     new_data_rounds: list[int] = []

@@ -57,7 +57,7 @@ class Hello(NamedTuple):
     profile: ProfileSummary = ProfileSummary()
 
     def refusal(self, handshake: dict[str, str], profile: DataProfile) -> str:
-        """Why a node with these handshake and this data cannot train with the sender. Empty where it can."""
+        """Why a node with this handshake and this data cannot train with the sender. Empty where it can."""
         # The data comes first, since a missing class also changes the model's size.
         differing = differences(handshake, self.handshake)
         reasons = profile.difference(self.profile), differing and f"settings differ: {differing}"

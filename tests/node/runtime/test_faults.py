@@ -127,7 +127,7 @@ def test_the_launcher_gives_up_on_a_node_that_keeps_dying(site):
 
 @pytest.mark.parametrize("loses", ["its latest rounds", "its disk", "its connections"])
 @pytest.mark.usefixtures("every_method")
-def test_a_node_that_is_far_behind_adopts_the_mean_and_is_taken_back(site, loses):
+def test_a_node_that_is_far_behind_takes_the_mean_and_is_taken_back(site, loses):
     site.wire(tiny(3, TRIANGLE, epochs=15, checkpoint_seconds=0, optimizer="Adam", step_size=0.02, link=QUICK))
     site.hold(3, 3)
     site.hold(1, 20)
@@ -150,8 +150,8 @@ def test_a_node_that_is_far_behind_adopts_the_mean_and_is_taken_back(site, loses
         assert "finished" in node.wait().stdout
 
     sizes = {id: site.record(id)["samples"] for id in "12"}
-    adopted = next(line for line in site.metrics(3) if line["round"] == 20)
-    assert adopted["weights"] == pytest.approx({id: size / sum(sizes.values()) for id, size in sizes.items()})
+    caught_up = next(line for line in site.metrics(3) if line["round"] == 20)
+    assert caught_up["weights"] == pytest.approx({id: size / sum(sizes.values()) for id, size in sizes.items()})
     assert [round for round in site.rounds_begun(3) if round > 4] == list(range(21, 31))
     assert missing_by_epoch(site, 1) == ["", *["3"] * 9, *[""] * 5]
     assert "3 is back in round 21" in nodes[0].stderr
