@@ -95,7 +95,9 @@ def is_over(run: Run, is_remote: bool = False) -> bool:
     done = {id for id, record in known.items() if folders[id].is_done(record, epochs)}
     if done and (absent := [id for id in run.topology.running if id not in records]):
         # Started here, they would only copy their neighbours' last models, and pass for having trained.
-        raise Mistake(f"{run.folder} has finished nodes, but no folder of {listing(absent)}; copy those in too")
+        raise Mistake(
+            f"{run.folder} has finished nodes, but no folder of {listing(absent)}; copy those in too, or train anew"
+        )
     return done >= set(topology.running) and not is_unchecked
 
 

@@ -13,13 +13,13 @@ from difffl.node.aggregation.local_steps import LocalSteps
 from difffl.node.aggregation.shared_state import SharedState
 from difffl.node.aggregation.snapshots import as_sent, contribution, layout_of, require_sound
 from difffl.node.algorithm.guard import Guard
-from difffl.node.algorithm.strategies.base import Strategy, Update, overrides
+from difffl.node.algorithm.strategies.base import Strategy, Update, overrides, watched
 from difffl.node.algorithm.vectors import empty, weighted_sum
 from difffl.node.algorithm.weights import Contribution, RuleState, WeightRule, apply_rule, by_samples
-from difffl.node.errors import Mistake
+from difffl.node.errors import Diverged, Mistake
 from difffl.node.link.protocol.codecs import Codec
 from difffl.node.link.protocol.layout import Layout
-from difffl.node.link.protocol.messages import Snapshot
+from difffl.node.link.protocol.messages import Snapshot, is_sound
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ class Aggregator:
         if self._delta_count:
             torch.sub(own.psi[: self._delta_count], self._w[: self._delta_count], out=own.delta)
         if own.vectors:
-            _fill(own.vectors, self._strategy.publish(self._update(own)))
+            with watched(self._strategy, own.psi, self._w):
+                published = self._strategy.publish(self._update(own))
+            _fill(own.vectors, published, is_model_sound=is_sound(own.psi.numpy()))
         require_sound(exact)
         return Adapted(exact, as_sent(exact, previous, self.layout, self.method.seed))
 
@@ -95,14 +97,15 @@ class Aggregator:
             trusted = self._guard.screen(self._w, own, trusted)
         if not self._strategy_needs_w:
             self._w = w.new_empty(0)  # Its memory serves for the next one.
-        if len(trusted) > 1:
-            self.weights = {}
-            w = _checked(self._strategy.combine(own, trusted, self._weigh), "combine", like=w)
-            if self.layout.codec:
-                w = torch.sub(exact.psi, own.psi).add_(w)  # What rounding kept back is not lost.
-            if overrides(self._strategy, "combine"):
-                require_sound(replace(adapted.exact, numbers=w.numpy()))
-        self._strategy.end_round(self._update(exact), w[: self.state.trainable_count])
+        with watched(self._strategy, exact.psi, self._w, *(each.psi for each in trusted)):
+            if len(trusted) > 1:
+                self.weights = {}
+                w = _checked(self._strategy.combine(own, trusted, self._weigh), "combine", like=w)
+                if self.layout.codec:
+                    w = torch.sub(exact.psi, own.psi).add_(w)  # What rounding kept back is not lost.
+                if overrides(self._strategy, "combine"):
+                    require_sound(replace(adapted.exact, numbers=w.numpy()))
+            self._strategy.end_round(self._update(exact), w[: self.state.trainable_count])
         self._become(w, is_new=bool(heard))
         return _left_out(heard, trusted)
 
@@ -187,11 +190,12 @@ class Aggregator:
         self.steps.reset()
 
 
-def _fill(places: Mapping[str, Tensor], published: Mapping[str, Tensor]) -> None:
+def _fill(places: Mapping[str, Tensor], published: Mapping[str, Tensor], is_model_sound: bool) -> None:
     if not isinstance(published, Mapping) or published.keys() != places.keys():
         raise Mistake(f"algorithm.strategy: publish must return a dict with the keys of `vectors`, {list(places)}")
     for name, place in places.items():
-        place.copy_(_checked(published[name], "publish", like=place))
+        if not is_sound(place.copy_(_checked(published[name], "publish", like=place)).numpy()) and is_model_sound:
+            raise Diverged(f'the strategy\'s vector "{name}" is no longer finite, though the model is')
 
 
 def _checked(vector: object, method: str, like: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import Any, cast
 
@@ -41,6 +42,10 @@ def _strategy(topology: Topology) -> Strategy:
         kind = load_code(topology, "algorithm.strategy")
     if not (isinstance(kind, type) and issubclass(kind, Strategy)):
         raise topology.mistake("algorithm.strategy", f"{settings.strategy} must be a subclass of difffl.Strategy")
+    for name in set(dir(kind)) - set(dir(Strategy)):
+        for meant in get_close_matches(name, dir(Strategy), n=1, cutoff=0.85):
+            if not name.startswith("_") and getattr(kind, meant) is getattr(Strategy, meant):
+                raise topology.mistake("algorithm.strategy", f'"{name}" is never used; did you mean "{meant}"?')
     strategy: Strategy = _made(topology, "strategy", kind, settings.arguments)
     if not isinstance(strategy.vectors, tuple | list):
         raise topology.mistake("algorithm.strategy", 'its `vectors` must be a tuple of names, such as ("y",)')

@@ -61,6 +61,12 @@ def stored_code(identity: Identity, key: str) -> tuple[str, str]:
     return (name, file_digest) if is_code else ("", "")
 
 
+def changed_files(topology: Topology, here: Identity, there: Identity) -> list[str]:
+    """Those that the topology names, and in which the same name now stands in other code."""
+    pairs = {key: (stored_code(here, key), stored_code(there, key)) for key in named_code(topology)}
+    return sorted({str(code_file(topology, key)) for key, (a, b) in pairs.items() if a[0] == b[0] and a != b})
+
+
 def nodes_own(topology: Topology) -> Identity:
     """The settings that single nodes give for themselves."""
     found = {}

@@ -107,7 +107,7 @@ class Algorithm(Section):
     strategy_arguments: Arguments | None = None
     """Keyword arguments for a strategy of your own, or `mu` for `fedprox`."""
     weights: Annotated[str, code_or_one_of("adaptive", "constant", "metropolis")] = "adaptive"
-    """The weight rule: `adaptive`, `constant`, `metropolis`, or code. With `corrected` it is always `metropolis`."""
+    """The weight rule: `adaptive`, `constant`, `metropolis`, or code. With `corrected` it must be `metropolis`."""
     weights_arguments: Arguments | None = None
     """Keyword arguments for a weight rule of your own."""
     gompertz: Annotated[Number, Field(ge=0, le=10**6)] = 5.0

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from difffl.node.common.files import is_draft, is_json, read_json, remove_drafts, replace_text, writing
 from difffl.node.config.code import code_digest, digest
-from difffl.node.config.identity import Identity, differences, graph_of, shared_identity
+from difffl.node.config.identity import Identity, changed_files, differences, graph_of, shared_identity
 from difffl.node.config.topology import Topology
 from difffl.node.config.topology_file import read_stored_topology, topology_text
 from difffl.node.errors import Mistake, Occupied, listing
@@ -100,10 +100,14 @@ class NodeFolder:
         # Format 1 recorded any value of a key that had no effect.
         unused = {f"algorithm.{name}" for name in topology.algorithm.unused_keys}
         record.identity |= {key: identity[key] for key in unused & identity.keys()}
+        has_nothing = not (record.rounds or record.has_diverged or self.checkpoints() or self.metrics.exists())
+        if has_nothing and self.id in topology.owners and identity != record.identity:  # As after a failed dry run.
+            return Record(id=self.id, identity=identity, epochs=0, code_folder="")
         if identity != record.identity:
             here, there = (without_given_code(each, topology, record.inputs) for each in (identity, record.identity))
-            stored = self._stored_topology()
+            stored, files = self._stored_topology(), changed_files(topology, here, there)
             differing = differences(here | graph_of(topology), there | (graph_of(stored) if stored else {}))
+            differing = f"its code has changed: {listing(files, 4)}" if files else differing
         can_end_here = not record.is_within_round or self.checkpoint_after(training.rounds).exists()
         is_past = record.rounds > training.rounds or (record.rounds == training.rounds and not can_end_here)
         if not differing and training.epochs < record.epochs and is_past:

@@ -250,7 +250,7 @@ def test_a_finished_run_is_only_printed_and_any_other_is_refused(site):
     assert "training.epochs is 4 here and 5 there" in site.launch("--set", "training.epochs=4", status=2).stderr
     with (site / "tiny.py").open("a") as file:
         file.write("# edited\n")
-    assert "model is model in code #" in site.launch(status=2).stderr
+    assert f"its code has changed: {site / 'tiny.py'}" in site.launch(status=2).stderr
     assert site.models() == models
     (site / "notes").mkdir()
     (site / "notes/thesis.tex").touch()

@@ -1,6 +1,7 @@
 """What a strategy can do in a round. With nothing overridden, it is the paper's diffusion."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from difffl.node.algorithm.vectors import weighted_sum
 from difffl.node.algorithm.weights import Contribution
+from difffl.node.errors import Mistake
 
 Split = Callable[[Tensor], list[tuple[Tensor, Tensor]]]
 """From a flat vector to pairs of a trainable parameter and its part of the vector, on the parameter's device."""
@@ -47,6 +49,7 @@ class Strategy:
     state: dict[str, Any]
     """All that it remembers between rounds: numbers, text, tensors, and lists and dicts of them.
 
+    `publish`, `combine` and `end_round` may change no other attribute.
     It is saved in checkpoints. When a layer is unfrozen, each vector in it gets zeros for the new parameters.
     """
 
@@ -89,3 +92,21 @@ class Strategy:
 def overrides(strategy: Strategy, *methods: str) -> bool:
     """Whether it does anything of its own in these. A node neither keeps nor asks for what no method uses."""
     return any(getattr(type(strategy), name) is not getattr(Strategy, name) for name in methods)
+
+
+@contextmanager
+def watched(strategy: Strategy, *inputs: Tensor) -> Iterator[None]:
+    """Refuses the two slips that would spoil a run in silence: writing to an input, and keeping what is not saved."""
+    versions, kept = [*map(_version, inputs)], dict(vars(strategy))
+    marks = {name: _version(each) for name, each in kept.items()}
+    yield
+    if versions != [*map(_version, inputs)]:
+        raise Mistake("the strategy or the weight rule wrote to a tensor that it was given; clone() it first")
+    for name, each in vars(strategy).items():
+        if name != "state" and (kept.get(name) is not each or marks.get(name) != _version(each)):
+            raise Mistake(f'the strategy changed self.{name}, which a checkpoint would lose; use self.state["{name}"]')
+
+
+def _version(value: object) -> int | None:
+    """torch counts the writes to a tensor and its views."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None

@@ -39,4 +39,4 @@ class Corrected(Strategy):
     def end_round(self, update: Update, combined: Tensor) -> None:
         c = torch.sub(combined, update.psi).mul_(self.gamma).add_(self.state["c"], alpha=self.rho)
         m = torch.sub(combined, update.w).mul_(1 - self.beta).add_(self.state["m"], alpha=self.beta)
-        self.state, self._corrections = {"c": c, "m": m}, []
+        self.state = {"c": c, "m": m}

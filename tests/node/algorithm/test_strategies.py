@@ -32,6 +32,31 @@ class Silent(Strategy):
 class Unnamed(Strategy):
     vectors = "y"
 
+class InPlace(Strategy):
+    def combine(self, own, heard, weigh):
+        return own.psi.add_(heard[-1].psi).div_(2)
+
+class Forgetful(Strategy):
+    def end_round(self, update, combined):
+        self.velocity = combined - update.w
+
+class Counting(Strategy):
+    def __init__(self):
+        self.total = torch.zeros(1)
+
+    def end_round(self, update, combined):
+        self.total += 1
+
+class NotANumber(Strategy):
+    vectors = ("y",)
+
+    def publish(self, update):
+        return {"y": update.psi / 0}
+
+class Misspelt(Strategy):
+    def before_steps(self):
+        pass
+
 class Stranger:
     pass
 """
@@ -93,7 +118,7 @@ def test_a_strategy_that_uses_no_weights_trains_and_is_reported(site):
     assert site.result()["accuracy"] > 0.85
     assert "own.py:Median" in (site / "run/report.html").read_text()
     (site / "own.py").write_text(OWN.replace(".median(0).values", ".mean(0)"))
-    assert "algorithm.strategy is Median in code" in site.launch(status=2).stderr
+    assert f"its code has changed: {site / 'own.py'}" in site.launch(status=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -101,6 +126,10 @@ def test_a_strategy_that_uses_no_weights_trains_and_is_reported(site):
     [
         ("Short", 2, "combine must give a flat tensor of 195 numbers, not one of shape [194]"),
         ("Silent", 2, "publish must return a dict with the keys of `vectors`, ['y']"),
+        ("InPlace", 2, "wrote to a tensor that it was given"),
+        ("Forgetful", 2, 'changed self.velocity, which a checkpoint would lose; use self.state["velocity"]'),
+        ("Counting", 2, "changed self.total"),
+        ("NotANumber", 1, 'the strategy\'s vector "y" is no longer finite'),
         ("Infinite", 1, "the model is no longer finite"),
     ],
 )
@@ -116,6 +145,7 @@ def test_a_strategy_that_returns_nonsense_is_named(site, name, status, message):
     [
         ({"strategy": "fedprocs"}, 'did you mean "fedprox"'),
         ({"strategy": "own.py:Stranger"}, "must be a subclass of difffl.Strategy"),
+        ({"strategy": "own.py:Misspelt"}, '"before_steps" is never used; did you mean "before_step"'),
         ({"strategy": "own.py:Unnamed"}, "`vectors` must be a tuple of names"),
         ({"strategy": TRACKING["strategy"]}, 'algorithm.weights: .* needs "metropolis", not "adaptive"'),
         ({"strategy_arguments": {"mu": 1}}, "strategy_arguments: diffusion: .* argument 'mu'"),

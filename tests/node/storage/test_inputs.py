@@ -246,3 +246,13 @@ def test_a_folders_other_graph_is_put_in_words(site):
     words = ("--set", 'nodes=["a", "b", "c"]', "--set", 'edges=[["a", "c"], ["b", "c"]]')
     refused = site.launch(*words, out="finished", status=2).stderr
     assert "the node c is only here, the edges a to c, b to c are only here, the edge a to b is only there" in refused
+
+
+def test_a_run_that_failed_before_its_first_step_does_not_hold_its_folder(site):
+    site.write(tiny(2, metrics=["score.py:score"]))
+    (site / "score.py").write_text("def score(output, target):\n    return 1 / 0\n")
+    site.launch(status=1)
+    (site / "score.py").write_text("def score(output, target):\n    return len(target)\n")
+    site.launch()
+    assert site.result()["metrics"] == {"score": 200}
+    assert "nothing was trained" in site.launch().stderr
