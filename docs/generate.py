@@ -128,7 +128,9 @@ def python_api() -> str:
 
 
 def _exported(name: str) -> Iterator[str]:
-    member: Any = _source(f"difffl.{difffl._HOMES[name]}").members[name]
+    member: Any = _source(next(f"difffl.{home}" for home, names in difffl._HOMES.items() if name in names)).members[
+        name
+    ]
     yield f"## {name}"
     if member.is_attribute:
         yield _python(f"difffl.{name} = {member.value}")

@@ -46,13 +46,14 @@ class Record:
         self.pace *= (pace / self.pace) ** (1 / min(self.rounds, _PACE_ROUNDS))
         self.agreement += (seen.agreement - self.agreement) / min(self.rounds, _AGREEMENT_ROUNDS)
 
-    def is_ahead(self, seen: Sighting, work: float, factor: float) -> bool:
+    def is_ahead(self, seen: Sighting, work: float, factor: float, numbers: int) -> bool:
         """Whether it learns faster than the node: it has more work to do, or is carried off by one that has."""
         works_more = work >= max(_CLEARLY_MORE, self.pace / factor)
         paces = self.pace, seen.pace or 1
         is_carried_off = min(paces) > _CLEARLY_MORE and seen.far > factor * max(paces) and not seen.is_rescaled
-        is_plausible = abs(self.agreement) > _AGREEING or seen.is_similar
-        return (works_more or is_carried_off) and is_plausible
+        # A site with other classes lies against the node's way. So does noise now and then, in a model of few numbers.
+        is_opposed = self.agreement < -max(_AGREEING, 0 if works_more else factor / math.sqrt(numbers))
+        return (works_more or is_carried_off) and (self.agreement > _AGREEING or is_opposed or seen.is_similar)
 
 
 class Guard:
@@ -75,7 +76,8 @@ class Guard:
         for each in others:
             seen, record = weights[each.node], self._records[each.node]
             record.note(seen, self._factor)
-            is_ahead = record.is_ahead(seen, each.samples * each.step_size / work if work else 1, self._factor)
+            its_work = each.samples * each.step_size / work if work else 1
+            is_ahead = record.is_ahead(seen, its_work, self._factor, self._trainable)
             is_restless = record.pace > self._factor and seen.far > 1 and not is_ahead
             if seen.is_stuck or is_restless or not (share := self._weights.follow(each.node, seen, is_ahead)):
                 continue

@@ -56,6 +56,7 @@ def test_the_table_is_that_of_real_launches_and_a_diverging_variant_stops_nothin
     assert "9 of 9 runs are done" in start(site).wait().stderr
 
 
+@pytest.mark.slow
 def test_it_continues_where_it_stopped_and_with_more_epochs(site):
     write(site, TWO)
     site.hold(1, 5)
@@ -76,6 +77,7 @@ def test_it_continues_where_it_stopped_and_with_more_epochs(site):
     assert "Rename the variant, or delete" in start(site, "--set", "training.step_size=0.2").wait(2).stderr
 
 
+@pytest.mark.slow
 def test_with_one_seed_all_variants_get_the_same_shards_and_first_model(site):
     base = {"nodes": [1, 2, 3], "edges": [[1, 2], [2, 3]], "data": {"skewed": [2], "samples": 20}}
     still = {"training": {"epochs": 1, "rounds_per_epoch": 1, "step_size": 0}}

@@ -26,6 +26,7 @@ def test_the_main_job_reaches_its_accuracy(site):
     assert [(each["epoch"], each["nodes"]) for each in result["epochs"]] == [(epoch, 20) for epoch in range(1, 31)]
 
 
+@pytest.mark.slow
 def test_adaptive_weights_lead_after_the_first_epoch_of_the_main_job(site):
     for weights in ("adaptive", "constant"):
         site.run(

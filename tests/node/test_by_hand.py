@@ -95,6 +95,7 @@ def _know_no_names():
     socket.getaddrinfo = lambda *address, **options: real(*address, **options, flags=socket.AI_NUMERICHOST)
 
 
+@pytest.mark.slow
 def test_after_the_join_timeout_it_starts_with_those_that_are_there_or_exits(site):
     site.wire(tiny(3, link={"join_timeout": 1}))
     alone = site.node(3).wait(1)

@@ -60,6 +60,7 @@ def test_a_weight_rule_of_ones_own(site):
     assert site.metrics(3, "flat")[-1]["weights"] == pytest.approx(dict.fromkeys("234", 1 / 3))
 
 
+@pytest.mark.slow
 def test_a_strategy_of_ones_own_beats_diffusion_on_skewed_data(site):
     bring(site, "gradient_tracking")
     site.run("difffl-launch", "ring.json", "--out", "run")

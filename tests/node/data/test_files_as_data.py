@@ -296,6 +296,7 @@ def test_a_torchvision_data_set_is_downloaded_once_and_matches_the_packaged_one(
     shutil.rmtree(site / "cache")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not FASHION.exists(), reason="Debian's dataset-fashion-mnist is not installed")
 def test_fashion_mnist_trains_on_the_main_graph(site):
     words = [

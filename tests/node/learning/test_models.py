@@ -219,6 +219,7 @@ def test_a_rule_may_keep_numpy_arrays(site):
     assert site.metrics(1)[-1]["weights"] == pytest.approx({"1": 1 / 12, "2": 11 / 12})
 
 
+@pytest.mark.slow
 def test_an_unavailable_device_is_named_with_no_report_of_leaks_from_torchs_optimizers(site):
     site.write(tiny([{"id": 1, "device": "cuda:99"}], optimizer="AdamW"))
     [line] = site.launch(status=2, fresh=True).stderr.splitlines()

@@ -80,6 +80,7 @@ def network(site):
         subprocess.run(["ip", "netns", "delete", name], check=True)
 
 
+@pytest.mark.slow
 def test_a_partition_heals_with_no_model_thrown_away_and_no_round_skipped(site, network):
     network.build(tiny(5, [[1, 2], [2, 3], [1, 3], [3, 4], [4, 5]], epochs=30, link={"timeout": 4}))
     for id, round in [(3, 4), (1, 10), (5, 40)]:

@@ -95,6 +95,7 @@ def test_epochs_that_were_raised_too_far_can_come_down_to_what_is_still_ahead(si
 
 
 @pytest.mark.usefixtures("every_method")
+@pytest.mark.slow
 def test_after_kill_9_of_everything_the_run_continues_with_no_epoch_listed_twice(site):
     stateful(site, epochs=150, checkpoint_seconds=0.1)
     site.hold(1, 300)

@@ -16,7 +16,7 @@ from difffl.launcher.api.given_code import used_objects
 from difffl.node.config.identity import differences, shared_identity
 from difffl.node.config.topology_file import parse_topology
 from difffl.node.data.pool import Pool
-from difffl.node.storage import contents
+from difffl.node.storage import inputs
 from difffl.node.storage.inputs import contents_of
 
 FILES = {"nodes": ["a", "b"], "edges": [["a", "b"]], "data": {"source": "{id}.npz"}, "training": {"epochs": 2}}
@@ -138,7 +138,7 @@ def test_untouched_data_is_not_read_again_and_any_change_shows(tmp_path, monkeyp
     file.write_bytes(bytes(3 * 2**20))
     known, times = contents_of(tmp_path), (file.stat().st_atime_ns, file.stat().st_mtime_ns)
     with monkeypatch.context() as patched:
-        patched.setattr(contents, "_read", None)
+        patched.setattr(inputs, "_read", None)
         assert contents_of(tmp_path, known) == known
     os.utime(file, (1, 1))
     assert contents_of(tmp_path, known).digest == known.digest
