@@ -121,7 +121,8 @@ class NodeHistory:
 
 
 def gather(run: Path, ids: Sequence[str], epochs: int) -> Result:
-    histories = [_history(NodeFolder(run, id)) for id in ids]
+    folders = (NodeFolder(run, id) for id in ids)
+    histories = [NodeHistory(each.id, each.recover_record(), read_lines(each.metrics)) for each in folders]
     nodes = {each.id: _node_result(each, epochs) for each in histories}
     means = [mean_of(lines) for lines in lines_by_epoch(histories).values()]
     status = max((each.status for each in nodes.values()), key=BEST_TO_WORST.index)
@@ -149,10 +150,6 @@ def lines_by_epoch(nodes: Iterable[NodeHistory]) -> dict[int, list[Line]]:
     for line in (line for node in nodes for line in node.lines):
         by_epoch.setdefault(line.epoch, []).append(line)
     return dict(sorted(by_epoch.items()))
-
-
-def _history(folder: NodeFolder) -> NodeHistory:
-    return NodeHistory(folder.id, folder.recover_record(), read_lines(folder.metrics))
 
 
 def _node_result(node: NodeHistory, epochs: int) -> NodeResult:

@@ -1,21 +1,26 @@
 """Samples in batches: one endless stream for training, and single passes for testing."""
 
+import multiprocessing
+import os
+import signal
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, count, islice
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from difffl.node.common.seeds import derive, generator
 from difffl.node.data.pool import Samples
-from difffl.node.data.workers import read_by_workers
 from difffl.node.errors import Mistake
 
 Batch = tuple[Any, Any]
@@ -131,3 +136,36 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, tuple | list):
         return getattr(value, "_make", type(value))([map_tensors(change, each) for each in value])
     return value
+
+
+def read_by_workers(source: Any, keys: Iterable[Any], workers: int, seed: int) -> Iterator[Any]:
+    """`source[key]` for each key, in order, from processes that end with their node at once."""
+    dismissal, dismiss = multiprocessing.Pipe(duplex=False)
+    loader = DataLoader(
+        source,
+        batch_size=None,
+        sampler=keys,
+        num_workers=workers,
+        worker_init_fn=partial(_start_worker, dismissal),
+        generator=torch.Generator().manual_seed(seed),
+        # A spawned node would spawn its workers too, and each would import torch anew for every test.
+        multiprocessing_context="fork" if sys.platform == "linux" else None,
+    )
+    with dismissal, dismiss:
+        batches = iter(loader)
+        try:
+            yield from batches
+        finally:
+            dismiss.send_bytes(b"")  # Left to itself, torch waits up to five seconds for each.
+
+
+def _start_worker(dismissal: Connection, _number: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The node needs them until it has finished its step and saved.
+    node = multiprocessing.parent_process()
+    assert node
+
+    def watch() -> None:
+        wait([dismissal, node.sentinel])
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

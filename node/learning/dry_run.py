@@ -26,8 +26,17 @@ from difffl.node.errors import Mistake
 from difffl.node.learning.devices import claim_device, move_model, on_device
 from difffl.node.learning.evaluator import Evaluator
 from difffl.node.learning.freezing import testing_mode
-from difffl.node.learning.loss_calls import Measure, Scored, first_call
-from difffl.node.learning.losses import class_axes, cross_entropy, mse, own_loss, takes_classes, target_form
+from difffl.node.learning.losses import (
+    Measure,
+    Scored,
+    class_axes,
+    cross_entropy,
+    first_call,
+    mse,
+    own_loss,
+    takes_classes,
+    target_form,
+)
 from difffl.node.learning.metrics import build_metrics
 from difffl.node.learning.models import build_model, is_sized_from_data, refuse_too_large, seed_for_model
 from difffl.node.learning.optimizers import schedule

@@ -13,8 +13,7 @@ from difffl.node.config.sections import Training
 from difffl.node.errors import Mistake
 from difffl.node.learning.freezing import testing_mode
 from difffl.node.learning.kernels import fast_dense_layers
-from difffl.node.learning.loss_calls import LossCall, Measure, Scored, Watching, unmasked
-from difffl.node.learning.losses import class_axes
+from difffl.node.learning.losses import LossCall, Measure, Scored, Watching, class_axes, unmasked
 from difffl.node.learning.outputs import Unjoinable, described, is_whole, prediction, size_in_bytes, tensors_in
 from difffl.node.learning.summaries import Scores
 from difffl.node.learning.task import Task, refuse_not_finite

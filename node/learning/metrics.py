@@ -11,8 +11,7 @@ from torch import Tensor
 from difffl.node.config.code import named_code
 from difffl.node.config.topology import Topology
 from difffl.node.errors import Mistake
-from difffl.node.learning.loss_calls import Measure
-from difffl.node.learning.losses import class_axes, own_measure, side_by_side
+from difffl.node.learning.losses import Measure, class_axes, own_measure, side_by_side
 from difffl.node.learning.outputs import Joiner, Unjoinable, has_one_for_each, is_whole, prediction, size_in_bytes
 
 MAX_KEPT_BYTES = 2**30

@@ -13,7 +13,7 @@ from difffl.node.config.sections import MAX_LABELS, label_key
 from difffl.node.data.batches import Batch, Batches
 from difffl.node.data.pool import LazySamples, Samples
 from difffl.node.errors import Mistake, listing
-from difffl.node.learning.loss_calls import IGNORED_LABEL
+from difffl.node.learning.losses import IGNORED_LABEL
 from difffl.node.learning.outputs import is_whole, tensors_in
 from difffl.node.learning.task import is_finite
 

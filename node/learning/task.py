@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from difffl.node.data.batches import Batch, Batches
 from difffl.node.errors import Mistake
 from difffl.node.learning.devices import on_device
-from difffl.node.learning.loss_calls import Measure
+from difffl.node.learning.losses import Measure
 from difffl.node.learning.metrics import Metric
 from difffl.node.learning.optimizers import Schedule
 from difffl.node.learning.outputs import Joiner, tensors_in

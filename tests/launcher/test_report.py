@@ -20,7 +20,7 @@ import difffl
 from difffl.launcher.report.background import reporting
 from difffl.launcher.report.figures import Curve, Scale, draw_curves, render
 from difffl.launcher.report.finding import find_runs
-from difffl.launcher.report.layout import positions
+from difffl.launcher.report.graph import positions
 from difffl.launcher.report.page import Chart, Section
 from difffl.launcher.report.publishing import publish
 from difffl.node.errors import Mistake

@@ -243,7 +243,7 @@ def test_sites_that_see_different_classes_are_told_to_list_them(site):
     site.launch("--set", "data.labels=3", out="listed")
 
 
-def test_one_file_can_be_dealt_out_for_a_regression(site):
+def test_one_file_can_be_partitioned_for_a_regression(site):
     x = np.random.RandomState(0).randn(1000, 3)
     np.savez(site / "all.npz", x=x[:900], y=x[:900] @ [1, -2, 0.5], x_test=x[900:], y_test=x[900:] @ [1, -2, 0.5])
     data = {"source": "all.npz", "split": "iid", "samples": 400}
