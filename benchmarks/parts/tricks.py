@@ -20,7 +20,6 @@ _MAIN, _SHORT, _CNN, _EXCHANGE = "fig1, 10 epochs", "line4, 1 epoch", "cnn on li
 
 TRICKS = {
     "long turns": (_MAIN, "launcher/backends/local/child.py", "_SCHED_SETATTR.get(platform.machine())", "0"),
-    "mallopt": (_CNN, "node/runtime/process.py", '"glibc":\n        # By', '"none":\n        # By'),
     "oneDNN": (_MAIN, "node/learning/kernels.py", "if is_faster and", "if False and"),
     "BLAS sniffing": (_MAIN, "node/algorithm/vectors.py", "if not _HAS_OPENBLAS and", "if"),
     "PlainSGD": (_SHORT, "node/learning/optimizers.py", 'if name == "sgd" and', "if False and"),

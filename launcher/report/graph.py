@@ -20,6 +20,8 @@ from difffl.launcher.report.page import Chart, Section
 from difffl.launcher.report.runs import RunHistory, score_of
 from difffl.launcher.report.scores import score_scale
 
+Points = NDArray[np.complex128]
+"""x + iy for each node."""
 _MOST_LABELLED = 40
 _NAMED_AMONG_MANY = 5
 _LINK = "#66727f"
@@ -122,9 +124,6 @@ def _draw_links(axes: Axes, run: RunHistory, points: Points, place: dict[str, in
         legend.append((Line2D([], [], color=ALARM, linestyle=":"), "given no weight"))
     return legend
 
-
-Points = NDArray[np.complex128]
-"""x + iy for each node."""
 
 _ALL_ARE_PIVOTS_UP_TO, _PIVOTS = 250, 60
 _STEPS = 80

@@ -142,7 +142,7 @@ class Evaluator:
 def _fastest_batch_size(task: Task) -> int:
     """No layer's output outgrows the cache, unless the weights do, which every batch must read again.
 
-    With batches of 500, four nodes with `cnn` need SIZING more memory.
+    With batches of 500, four nodes with `cnn` need 14% more memory.
     """
     weights = sum(each.numel() for each in task.model.parameters())
     room = max(_NUMBERS_IN_CACHE if task.device.type == "cpu" else _NUMBERS_ON_A_GPU, weights // 2)

@@ -13,8 +13,6 @@ from pathlib import Path
 from difffl.node.config.topology import Topology
 from difffl.node.config.values import Address
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-
 
 def cores() -> int:
     """How many threads of this process can run all the time."""
@@ -64,16 +62,8 @@ def long_lived() -> Iterator[None]:
 
 
 def prepare_process(threads: int) -> None:
-    """Call before numpy loads. Without `mallopt`, four nodes with `cnn` need MALLOPT more memory."""
+    """Call before numpy loads."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(threads))
-    if platform.libc_ver()[0] == "glibc":
-        # By default each snapshot and gradient is mapped and unmapped, and every page of it faults anew.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
-        if threads == 1:
-            # Then a test batch can use the memory that the sockets' thread has finished with.
-            libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def release_free_memory() -> None:
