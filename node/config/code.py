@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -22,6 +23,8 @@ from difffl.node.errors import suggestion
 GIVEN_PREFIX = "given_"
 """Marks the temporary code files that stand for the functions given to `difffl.launch`."""
 
+_IMPORTING = threading.RLock()
+"""Peers on two threads must not see each other's half-imported file."""
 _CALLED_WITH = {
     "model": (),
     "data.source": ("node",),
@@ -89,8 +92,9 @@ def import_folders(topology: Topology, key: str) -> list[Path]:
 
 def load_code(topology: Topology, key: str) -> Callable[..., Any]:
     name, file = named_code(topology)[key], code_file(topology, key)
-    import_from(import_folders(topology, key))
-    found: Any = _import_file(file) if name.is_file else importlib.import_module(name.place)
+    with _IMPORTING:
+        import_from(import_folders(topology, key))
+        found: Any = _import_file(file) if name.is_file else importlib.import_module(name.place)
     for part in name.name.split("."):
         if not hasattr(found, part):
             raise topology.mistake(key, f'{name.place} has no "{name.name}"{suggestion(part, dir(found))}')

@@ -248,3 +248,9 @@ def test_a_sparse_buffer_stays_at_its_site(peer_of, layout):
         return model.weight.item(), model.graph.to_dense().sum().item()
 
     assert together(train, (1, 2)) == [(1.5, 8), (1.5, 9)]
+
+
+def test_peers_on_two_threads_both_get_a_strategy_that_is_slow_to_import(peer_of, tmp_path):
+    (tmp_path / "heavy.py").write_text("import time, difffl\ntime.sleep(0.3)\nclass Own(difffl.Strategy):\n    pass\n")
+    make = peer_of(tiny(2, algorithm={"strategy": "heavy.py:Own"}))
+    assert [each.id for each in together(make, (1, 2), [nn.Linear(1, 1)] * 2)] == ["1", "2"]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 from support import TRACKING
 from tasks.softmax import SAMPLES, arrays, first_weights
@@ -105,6 +106,21 @@ def test_real_processes_agree_with_the_reference(site, strategy, rule):
         {"strategy": strategy, "weights": rule} | ({"epsilon": EPSILON} if strategy == "consensus" else {}),
         *reference(strategy, rule),
     )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize("strategy", ["corrected", "fedprox", "tracking"])
+def test_on_cuda_the_strategies_agree_with_the_reference(site, strategy):
+    site.method = {"training": {"device": "cuda"}}
+    cases = {
+        "corrected": ({"strategy": "corrected"}, corrected_reference("none"), METROPOLIS),
+        "fedprox": (
+            {"strategy": "fedprox", "strategy_arguments": {"mu": 1.5}},
+            *reference("diffusion", "adaptive", 1.5),
+        ),
+        "tracking": (TRACKING | {"strategy_arguments": {"rho": 0.95}}, tracking_reference("none"), METROPOLIS),
+    }
+    check(site, *cases[strategy])
 
 
 def check(site, algorithm, models, weights, codec="none", tolerance=1e-5):

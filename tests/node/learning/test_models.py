@@ -183,15 +183,6 @@ def test_code_from_a_package_and_a_file_open_at_import_are_each_nodes_own(site):
     assert "loading" not in site.launch().stdout
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-def test_a_node_on_cuda_trains_beside_one_on_the_cpu(site):
-    site.write({"nodes": [{"id": 1, "device": "cuda"}, 2], "edges": [[1, 2]], "data": {"split": "iid"}})
-    site.launch("--set", "training.epochs=1", fresh=True)
-    site.launch("--set", "training.epochs=3", fresh=True)
-    assert site.result()["accuracy"] > 0.8
-    assert site.models()["1"] == site.models()["2"]
-
-
 @pytest.mark.parametrize("setting", ["loss=mine.py:{}", 'metrics=["mine.py:{}"]'])
 def test_a_function_that_broadcasts_a_column_against_a_row_is_refused(site, setting):
     (site / "mine.py").write_text(
