@@ -11,7 +11,7 @@ from difffl import Contribution, Split, Strategy, Update, Weigh
 class GradientTracking(Strategy):
     """Each node adds a correction c to its gradients, so that they follow the network's mean gradient.
 
-    It publishes y, the mean of its round's corrected gradients under plain SGD, and sets c ← ρc + Σ a_l y_l − y.
+    It publishes y, the mean of its round's corrected gradients, and sets c ← ρc + Σ a_l y_l − y.
     The corrections cancel out over the network until a round is missed. A ρ below 1 lets that error fade.
     """
 
@@ -22,7 +22,7 @@ class GradientTracking(Strategy):
         self.rho = rho
 
     def initial_state(self, w: Tensor) -> dict:
-        return {"c": torch.zeros_like(w)}
+        return {"c": torch.zeros_like(w), "sum": torch.zeros_like(w)}
 
     def start_round(self, w: Tensor, split: Split) -> None:
         self.corrections = split(self.state["c"])
@@ -30,12 +30,17 @@ class GradientTracking(Strategy):
     def before_step(self) -> None:
         for parameter, correction in self.corrections:
             self.add_to_gradient(parameter, correction)
+        gradients = (torch.zeros_like(each) if each.grad is None else each.grad for each, _ in self.corrections)
+        self.state["sum"] += torch.cat([each.flatten() for each in gradients]).cpu()
 
     def publish(self, update: Update) -> dict[str, Tensor]:
-        return {"y": (update.w - update.psi) / (update.steps * update.step_size or 1)}
+        return {"y": self.state["sum"] / max(update.steps, 1)}
 
     def combine(self, own: Contribution, heard: Sequence[Contribution], weigh: Weigh) -> Tensor:
         weighed = list(zip(weigh(heard), heard, strict=True))
         mean = sum(weight * each.vectors["y"] for weight, each in weighed)
         self.state["c"] = self.rho * self.state["c"] + mean - own.vectors["y"]
         return sum(weight * each.psi for weight, each in weighed)
+
+    def end_round(self, update: Update, combined: Tensor) -> None:
+        self.state["sum"].zero_()

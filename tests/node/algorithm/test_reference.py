@@ -12,12 +12,14 @@ STEP_SIZES = {"a": 0.1, "b": 0.05, "c": 0.2, "d": 0.02, "e": 0.0, "f": 0.15}
 ROUNDS, STEPS, ALPHA, EPSILON = 12, 3, 5, 0.3
 
 
-def adapt(node, w, push=0, mu=0, correction=0):
+def adapt(node, w, push=0, mu=0, correction=0, gradients=None):
     (x, y), start = arrays(node), w
     for _ in range(STEPS):
         odds = np.exp(x @ w.T)
         gradient = (odds / odds.sum(1, keepdims=True) - np.eye(3)[y]).T @ x / len(x)
         w = w - STEP_SIZES[node] * (gradient + mu * (w - start) + correction) + push / STEPS
+        if gradients is not None:
+            gradients += (gradient + correction) / STEPS
     return w
 
 
@@ -70,10 +72,10 @@ def corrected_reference(codec):
 def tracking_reference(codec):
     w = np.stack([first_weights().astype(np.float64)] * len(IDS))
     c, copies, trackers = np.zeros_like(w), None, None
-    lengths = np.array([STEPS * STEP_SIZES[k] or 1 for k in IDS])[:, None, None]
     for _ in range(ROUNDS):
-        psi = np.stack([adapt(k, w[at], correction=c[at]) for at, k in enumerate(IDS)])
-        copies, trackers = as_heard(psi, copies, codec), as_heard((w - psi) / lengths, trackers, codec)
+        y = np.zeros_like(w)
+        psi = np.stack([adapt(k, w[at], correction=c[at], gradients=y[at]) for at, k in enumerate(IDS)])
+        copies, trackers = as_heard(psi, copies, codec), as_heard(y, trackers, codec)
         c = 0.95 * c + np.tensordot(MIXING, trackers, 1) - trackers
         w = psi + np.tensordot(MIXING, copies, 1) - copies
     return dict(zip(IDS, w, strict=True))
@@ -86,10 +88,7 @@ def test_the_correction_agrees_with_the_reference(site, codec):
 
 @pytest.mark.parametrize("codec", ["none", "int4"])
 def test_gradient_tracking_agrees_with_the_reference(site, codec):
-    # With int4, noise of float32's size in the reference itself changes roundings, and moves its result by 2e-4.
-    models, tolerance = tracking_reference(codec), 1e-5 if codec == "none" else 5e-4
-    assert np.abs(tracking_reference("int4")["a"] - tracking_reference("none")["a"]).max() > 2 * tolerance
-    check(site, TRACKING | {"strategy_arguments": {"rho": 0.95}}, models, METROPOLIS, codec, tolerance)
+    check(site, TRACKING | {"strategy_arguments": {"rho": 0.95}}, tracking_reference(codec), METROPOLIS, codec)
 
 
 def test_fedprox_agrees_with_the_reference(site):
@@ -123,7 +122,7 @@ def test_on_cuda_the_strategies_agree_with_the_reference(site, strategy):
     check(site, *cases[strategy])
 
 
-def check(site, algorithm, models, weights, codec="none", tolerance=1e-5):
+def check(site, algorithm, models, weights, codec="none"):
     site.write(
         {
             "nodes": [{"id": id, "step_size": step_size} for id, step_size in STEP_SIZES.items()],
@@ -137,12 +136,10 @@ def check(site, algorithm, models, weights, codec="none", tolerance=1e-5):
     )
     site.launch()
     for id, expected in models.items():
-        np.testing.assert_allclose(
-            load_file(site / f"run/nodes/{id}/model.safetensors")["weight"], expected, 0, tolerance
-        )
+        np.testing.assert_allclose(load_file(site / f"run/nodes/{id}/model.safetensors")["weight"], expected, 0, 1e-5)
         assert site.metrics(id)[-1]["weights"] == pytest.approx(weights[id], abs=1e-5)
         x, y = arrays(id)
         logits = x @ expected.T
         loss = np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(y)), y])
-        assert site.metrics(id)[-1]["loss"] == pytest.approx(loss, abs=tolerance)
+        assert site.metrics(id)[-1]["loss"] == pytest.approx(loss, abs=1e-5)
         assert site.metrics(id)[-1]["accuracy"] == np.mean(logits.argmax(1) == y)

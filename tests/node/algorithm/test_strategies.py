@@ -160,3 +160,10 @@ def test_a_wrong_setting_is_named_before_any_node_starts(site, algorithm, messag
     (site / "own.py").write_text(OWN)
     with pytest.raises(Mistake, match=message):
         build_method(read_topology(site.write(tiny(2, algorithm=algorithm))), "1")
+
+
+@pytest.mark.parametrize("training", [{"optimizer_arguments": {"momentum": 0.9}}, {"optimizer": "adam"}], ids=str)
+def test_gradient_tracking_learns_with_other_optimizers_than_plain_sgd(site, training):
+    site.write(tiny(4, algorithm=TRACKING, epochs=2, rounds_per_epoch=75, step_size=0.01, **training))
+    site.launch()
+    assert site.result()["accuracy"] > 0.85
