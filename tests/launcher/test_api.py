@@ -50,6 +50,7 @@ def test_a_script_without_a_main_guard_or_a_file_gives_the_bytes_of_the_command(
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_interrupted_script_leaves_no_process_and_a_run_to_continue(site, number):
     (site / "script.py").write_text(SCRIPT.replace("EPOCHS", "10**6"))
     script = site.start("python", "script.py", fresh=True)
@@ -159,6 +160,7 @@ print(model[0].bias.tolist())
 """
 
 
+@pytest.mark.slow
 def test_a_users_own_loop_jumps_to_the_current_round_after_a_crash(site):
     site.wire(tiny(2))
     (site / "loop.py").write_text(OWN_LOOP)

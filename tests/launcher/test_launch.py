@@ -78,6 +78,7 @@ def _stderr_to(terminal):
     os.dup2(os.open(terminal, os.O_WRONLY | os.O_NOCTTY), 2)
 
 
+@pytest.mark.slow
 def test_the_same_bytes_on_every_run_forked_spawned_or_without_ipc(site):
     site.write(tiny(3))
     site.launch(out="first")
@@ -213,6 +214,7 @@ def test_nodes_that_obey_ctrl_c_before_the_launcher_does_have_not_failed(site):
     assert site.result()["status"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_spawned_nodes_import_torch_is_no_error(site):
     def importing():
         children = psutil.Process(launch.pid).children()

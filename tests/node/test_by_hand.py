@@ -126,6 +126,7 @@ def test_models_that_differ_refuse_each_other_and_name_the_tensor(site):
     assert not any(site.rounds_begun(id) for id in "12")
 
 
+@pytest.mark.slow
 def test_a_run_under_way_goes_on_when_a_node_comes_with_other_settings(site):
     site.wire(tiny(3, link={"join_timeout": 60, "timeout": 2}))
     site.hold(1, 3)
@@ -198,6 +199,7 @@ def test_check_is_a_trial_of_one_node_and_only_the_real_one_stops_the_run(site):
         assert "the run stops, since 1 cannot train with 3: settings differ" in node.wait(2).stderr
 
 
+@pytest.mark.slow
 def test_watch_shows_every_reachable_node_and_training_does_not_need_it(site):
     document = site.wire(tiny(4, link={"timeout": 4, "join_timeout": 6}) | {"watchers": ["laptop"]})
     site.hold(1, 5)

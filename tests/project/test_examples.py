@@ -15,6 +15,7 @@ def python(site, *words):
     return site.start("python", *words, fresh=True)
 
 
+@pytest.mark.slow
 def test_a_cnn_with_batchnorm_on_image_folders(site):
     bring(site, "image_folders")
     python(site, "make_data.py").wait()
@@ -23,6 +24,7 @@ def test_a_cnn_with_batchnorm_on_image_folders(site):
     assert site.result()["nodes"]["south"]["accuracy"] > 0.85
 
 
+@pytest.mark.slow
 def test_a_regression_on_a_table_for_each_site(site):
     bring(site, "regression")
     python(site, "make_data.py").wait()
@@ -31,6 +33,7 @@ def test_a_regression_on_a_table_for_each_site(site):
     assert 0.045 < site.result()["metrics"]["rmse"] < 0.08  # The noise alone gives 0.05.
 
 
+@pytest.mark.slow
 def test_a_users_own_training_loop(site):
     bring(site, "own_loop")
     document = json.loads((site / "pair.json").read_text())
@@ -43,6 +46,7 @@ def test_a_users_own_training_loop(site):
         assert float(node.wait().stdout.split()[-1]) > 0.9
 
 
+@pytest.mark.slow
 def test_a_weight_rule_of_ones_own(site):
     bring(site, "weight_rule")
     site.run("difffl-launch", "line.json", "--out", "run")

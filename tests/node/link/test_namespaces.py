@@ -127,6 +127,7 @@ def test_a_node_cut_off_alone_waits_and_is_taken_back(site, network):
     assert "to 20 with the model of 2" in nodes[2].stderr
 
 
+@pytest.mark.slow
 def test_ten_percent_packet_loss_changes_no_byte(site, network):
     network.build(tiny(3, epochs=3, step_size=0.01) | {"model": "tiny.py:wide"})
     for id in (1, 2, 3):

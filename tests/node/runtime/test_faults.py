@@ -45,6 +45,7 @@ def test_a_dead_neighbour_is_waited_for_once_and_no_one_else_is_dropped(site):
 
 
 @pytest.mark.usefixtures("every_method")
+@pytest.mark.slow
 def test_slow_is_not_dead(site):
     site.write(tiny(3, link=QUICK))
     site.launch(out="undisturbed")
@@ -166,6 +167,7 @@ def optimizer_steps(site, id):
 
 
 @pytest.mark.usefixtures("every_method")
+@pytest.mark.slow
 def test_a_node_that_loses_every_neighbour_waits_then_fails_and_can_continue(site):
     site.wire(tiny(2, link=QUICK))
     site.hold(1, 8)
