@@ -102,6 +102,7 @@ def test_a_liar_is_left_out_of_the_score_and_a_missing_target_is_explained(site)
     assert 'There is no target, since no run of "wild"' in ended.stdout
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_is_recorded_and_tried_again(site):
     write(site, {"broken": {"training.schedule": "flaky.py:script"}, "fine": {}}, seeds=1)
     (site / "flaky.py").write_text("def script(round, rounds):\n    return float(open('factor').read())\n")

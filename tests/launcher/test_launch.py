@@ -181,7 +181,9 @@ def test_a_diverging_node_suggests_a_smaller_step(site):
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "kill -9"])
-@pytest.mark.parametrize("env", [{}, {"DIFFFL_SPAWN": "1"}], ids=["forked", "spawned"])
+@pytest.mark.parametrize(
+    "env", [{}, pytest.param({"DIFFFL_SPAWN": "1"}, marks=pytest.mark.slow)], ids=["forked", "spawned"]
+)
 def test_nothing_is_left_behind(site, how, env):
     site.write(tiny(2, epochs=10**6))
     if how == "kill -9":

@@ -116,6 +116,7 @@ def test_a_report_that_cannot_be_written_costs_neither_the_result_nor_a_file_of_
     assert (site / "run/report.html").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_failed_call_of_launch_leaves_a_report_with_the_error(site, monkeypatch):
     def data(node):
         raise ValueError("the <b>scanner</b> is off")

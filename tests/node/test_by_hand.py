@@ -180,6 +180,7 @@ def test_what_is_missing_for_a_link_is_named_with_its_remedy(site):
     assert not (site / "run").exists()
 
 
+@pytest.mark.slow
 def test_check_is_a_trial_of_one_node_and_only_the_real_one_stops_the_run(site):
     site.wire(tiny(4, [[1, 2], [1, 3], [1, 4]]))
     running = [site.node(2), site.node(3, "--set", "seed=7")]

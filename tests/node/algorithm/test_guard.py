@@ -208,6 +208,7 @@ def lying(site, lie, **algorithm):
     site.write(tiny(5, EVERYONE, algorithm=algorithm, epochs=4, rounds_per_epoch=10))
 
 
+@pytest.mark.slow
 def test_one_liar_ruins_the_network_unless_the_guard_is_on(site):
     lying(site, "backwards", weights="constant")
     site.launch(out="open")
@@ -235,6 +236,7 @@ def test_the_guard_works_with_the_other_methods(site, strategy, codec):
     assert "5" not in site.metrics(1)[-1]["weights"]
 
 
+@pytest.mark.slow
 def test_a_guarded_run_that_is_stopped_ends_with_the_bytes_of_one_never_stopped(site):
     lying(site, "backwards", guard=True)
     site.hold(1, 15)

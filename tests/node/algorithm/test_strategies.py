@@ -98,6 +98,7 @@ def test_with_a_codec_the_guard_and_a_liar_a_stop_changes_no_byte(site, algorith
     assert site.metrics(1)[-1]["left_out"] == {"5": 40}
 
 
+@pytest.mark.slow
 def test_the_guard_bounds_a_lie_that_is_told_in_the_strategys_vector_alone(site):
     (site / "lies.py").write_text(
         "from dataclasses import replace\nimport torch\n"

@@ -263,6 +263,7 @@ def test_one_file_can_be_partitioned_for_a_regression(site):
     assert "accuracy" not in launch.stdout + launch.stderr
 
 
+@pytest.mark.slow
 def test_a_loss_of_torchs_does_not_broadcast_a_column_against_a_row(site):
     x = np.random.RandomState(0).randn(500, 3)
     np.savez(site / "a.npz", x=x, y=x @ [1, -2, 0.5])
@@ -285,6 +286,7 @@ def _count_downloads():
     theirs.download_and_extract_archive = fetch
 
 
+@pytest.mark.slow
 def test_a_torchvision_data_set_is_downloaded_once_and_matches_the_packaged_one(site):
     site.wire(PAIR | {"training": {"epochs": 1, "threads": 1}})
     words = ["--set", "data.source=torchvision:mnist", "--set", "data.root=cache"]

@@ -111,6 +111,7 @@ def test_every_transition_of_the_table_is_taken(monkeypatch):
     assert {(state, event) for state, events in TRANSITIONS.items() for event in events} - taken == set()
 
 
+@pytest.mark.slow
 def test_delays_lost_connections_and_any_order_of_starting_lose_no_message():
     for seed in range(100):
         simulation = random_simulation(seed)

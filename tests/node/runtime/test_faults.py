@@ -107,6 +107,7 @@ def test_a_killed_nodes_data_workers_do_not_block_its_restart(site):
 
 
 @pytest.mark.usefixtures("every_method")
+@pytest.mark.slow
 def test_the_launcher_gives_up_on_a_node_that_keeps_dying(site):
     (site / "doomed.py").write_text(
         "import os, tiny\n"
@@ -126,11 +127,9 @@ def test_the_launcher_gives_up_on_a_node_that_keeps_dying(site):
     assert site.result()["nodes"]["1"]["status"] == "degraded"
 
 
-@pytest.mark.parametrize(
-    "loses",
-    ["its latest rounds", *(pytest.param(each, marks=pytest.mark.slow) for each in ("its disk", "its connections"))],
-)
+@pytest.mark.parametrize("loses", ["its latest rounds", "its disk", "its connections"])
 @pytest.mark.usefixtures("every_method")
+@pytest.mark.slow
 def test_a_node_that_is_far_behind_takes_the_mean_and_is_taken_back(site, loses):
     site.wire(tiny(3, TRIANGLE, epochs=15, checkpoint_seconds=0, optimizer="Adam", step_size=0.02, link=QUICK))
     site.hold(3, 3)

@@ -45,6 +45,7 @@ def is_stopped(site, id):
 
 
 @pytest.mark.usefixtures("every_method")
+@pytest.mark.slow
 def test_a_run_stopped_again_and_again_ends_with_the_bytes_of_one_never_stopped(site):
     stateful(site, epochs=40, local_steps=8)
     for stop, round in enumerate([2, 11, 23, 34, 47, 60]):
@@ -124,6 +125,7 @@ def test_checkpoints_follow_the_timer_even_within_a_long_round(site):
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-900] + b"?" + data[-899:]])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(site, damage):
     site.write(tiny(1, checkpoint_seconds=0))
     site.launch(out="undamaged")
@@ -155,6 +157,7 @@ def test_a_checkpoint_that_cannot_be_written_loses_no_earlier_one(site):
     assert checkpoint.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_the_run_continues_once_there_is_room(site):
     (disk := site / "disk").mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk], capture_output=True).returncode:
