@@ -199,6 +199,16 @@ class Site:
     def release(self, id, round):
         (self / f"hold-{id}-{round}").unlink()
 
+    def launch_and_interrupt(self, round):
+        """Ctrl-C comes while node 1 works on this round, and its neighbour 2 stops first."""
+        self.hold(1, round)
+        launch = self.start_launch()
+        self.reaches(1, round)
+        launch.press_ctrl_c()
+        wait_for(lambda: not (self / "run/nodes/2/pid").exists(), "node 2 to stop")
+        self.release(1, round)
+        launch.wait(130)
+
     def rounds_begun(self, id):
         file = self / f"rounds-{id}"
         return [int(line) for line in file.read_text().split()] if file.exists() else []

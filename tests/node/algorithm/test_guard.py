@@ -8,7 +8,7 @@ import one_process
 import pytest
 import torch
 from one_process import accuracy
-from support import REPOSITORY, tiny, wait_for
+from support import REPOSITORY, tiny
 from torch import nn
 
 from difffl.node.aggregation.building import build_aggregator
@@ -239,13 +239,7 @@ def test_the_guard_works_with_the_other_methods(site, strategy, codec):
 @pytest.mark.slow
 def test_a_guarded_run_that_is_stopped_ends_with_the_bytes_of_one_never_stopped(site):
     lying(site, "backwards", guard=True)
-    site.hold(1, 15)
-    launch = site.start_launch()
-    site.reaches(1, 15)
-    launch.press_ctrl_c()
-    wait_for(lambda: not (site / "run/nodes/2/pid").exists(), "node 2 to stop")
-    site.release(1, 15)
-    launch.wait(130)
+    site.launch_and_interrupt(15)
     site.launch()
     site.launch(out="straight")
     assert site.models() == site.models("straight")

@@ -10,6 +10,12 @@ from tasks.softmax import SAMPLES, arrays, first_weights
 EDGES = ["ab", "ac", "bc", "cd", "de", "df", "bf", "ce"]
 STEP_SIZES = {"a": 0.1, "b": 0.05, "c": 0.2, "d": 0.02, "e": 0.0, "f": 0.15}
 ROUNDS, STEPS, ALPHA, EPSILON = 12, 3, 5, 0.3
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+def every_device(site, request):
+    site.method = {"training": {"device": request.param}}
 
 
 def adapt(node, w, push=0, mu=0, correction=0, gradients=None):
@@ -81,16 +87,19 @@ def tracking_reference(codec):
     return dict(zip(IDS, w, strict=True))
 
 
+@pytest.mark.usefixtures("every_device")
 @pytest.mark.parametrize("codec", ["none", "int4"])
 def test_the_correction_agrees_with_the_reference(site, codec):
     check(site, {"strategy": "corrected"}, corrected_reference(codec), METROPOLIS, codec)
 
 
+@pytest.mark.usefixtures("every_device")
 @pytest.mark.parametrize("codec", ["none", "int4"])
 def test_gradient_tracking_agrees_with_the_reference(site, codec):
     check(site, TRACKING | {"strategy_arguments": {"rho": 0.95}}, tracking_reference(codec), METROPOLIS, codec)
 
 
+@pytest.mark.usefixtures("every_device")
 def test_fedprox_agrees_with_the_reference(site):
     models, weights = reference("diffusion", "adaptive", mu=1.5)
     assert np.abs(models["a"] - reference("diffusion", "adaptive")[0]["a"]).max() > 0.01
@@ -105,21 +114,6 @@ def test_real_processes_agree_with_the_reference(site, strategy, rule):
         {"strategy": strategy, "weights": rule} | ({"epsilon": EPSILON} if strategy == "consensus" else {}),
         *reference(strategy, rule),
     )
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-@pytest.mark.parametrize("strategy", ["corrected", "fedprox", "tracking"])
-def test_on_cuda_the_strategies_agree_with_the_reference(site, strategy):
-    site.method = {"training": {"device": "cuda"}}
-    cases = {
-        "corrected": ({"strategy": "corrected"}, corrected_reference("none"), METROPOLIS),
-        "fedprox": (
-            {"strategy": "fedprox", "strategy_arguments": {"mu": 1.5}},
-            *reference("diffusion", "adaptive", 1.5),
-        ),
-        "tracking": (TRACKING | {"strategy_arguments": {"rho": 0.95}}, tracking_reference("none"), METROPOLIS),
-    }
-    check(site, *cases[strategy])
 
 
 def check(site, algorithm, models, weights, codec="none"):

@@ -1,7 +1,7 @@
 """The one interface of all strategies, as users meet it."""
 
 import pytest
-from support import TRACKING, tiny, wait_for
+from support import TRACKING, tiny
 
 from difffl import Mistake
 from difffl.node.aggregation.building import build_method
@@ -84,13 +84,7 @@ def test_with_a_codec_the_guard_and_a_liar_a_stop_changes_no_byte(site, algorith
     site.write(
         tiny(5, EVERYONE, algorithm=algorithm, link={"codec": "int4"}, epochs=4, rounds_per_epoch=10, local_steps=3)
     )
-    site.hold(1, 15)
-    launch = site.start_launch()
-    site.reaches(1, 15)
-    launch.press_ctrl_c()
-    wait_for(lambda: not (site / "run/nodes/2/pid").exists(), "node 2 to stop")
-    site.release(1, 15)
-    launch.wait(130)
+    site.launch_and_interrupt(15)
     site.launch()
     site.launch(out="straight")
     assert site.models() == site.models("straight")
